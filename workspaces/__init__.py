@@ -1,0 +1,1 @@
+"""Memory workspaces for NumPy."""
