@@ -1,0 +1,219 @@
+"""Single values, from Python objects or text.
+
+Every complaint starts with the value, so that a caller can put ``name = `` in front of it.
+"""
+
+import math
+import numbers
+import os
+import re
+import reprlib
+from collections.abc import Iterable
+from enum import StrEnum
+from typing import Self, TypeVar
+
+from .._errors import ConfigurationError
+from . import machine
+
+_Choice = TypeVar("_Choice", bound=StrEnum)
+
+_BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_UNITS = dict.fromkeys(("", "b", "byte", "bytes"), 1) | {
+    prefix + suffix: base**power
+    for power, prefix in enumerate("kmgtp", start=1)
+    for suffix, base in (("", 1024), ("i", 1024), ("ib", 1024), ("b", 1000))
+}
+# The bounded lengths keep the integer arithmetic small, whatever the text.
+_QUANTITY = re.compile(
+    r"\+?(?=\.?[0-9])(?P<whole>(?:[0-9]_?){0,40})(?:\.(?P<fraction>[0-9]{0,40}))?"
+    r"(?:e(?P<exponent>[+-]?[0-9]{1,2}))?\s*(?P<unit>[a-z]*|%)"
+)
+
+
+class Share(int):
+    """The bytes that a share such as ``"75%"`` comes to here. Unpickling works them out anew."""
+
+    text: str
+
+    def __new__(cls, text: str) -> Self:
+        quantity = _quantity(text)
+        if quantity is None or quantity[2] != "%" or quantity[0] > 100 * quantity[1]:
+            raise _refusal(text, "a share", "write a percentage up to 100, such as '12.5%'")
+        numerator, denominator, _ = quantity
+        self = super().__new__(cls, machine.memory_limit().bytes * numerator // (100 * denominator))
+        self.text = "".join(text.split())
+        return self
+
+    def __reduce__(self) -> tuple[type[Self], tuple[str]]:
+        return type(self), (self.text,)
+
+
+def parse_size(value: object) -> int:
+    """Return the bytes in a whole number, or in text such as ``"512 MiB"`` or ``"1.5GB"``.
+
+    KB, MB and GB are decimal; KiB, Ki and a bare k are binary, and so on up to P.
+    """
+    size = _size_from_text(value) if isinstance(value, str) else _whole(value)
+    if size is None or size < 0:
+        raise _refusal(
+            value, "a size", "write a whole number of bytes from 0 up, or text such as '512 MiB'"
+        )
+    if size >= 2**63:
+        raise _refusal(value, "a size", "it must be below 2**63 bytes")
+    return size
+
+
+def format_size(n: float) -> str:
+    """Return a number of bytes rounded for people to read, such as ``"1.5 GiB"``."""
+    for unit in _BINARY_UNITS:
+        if abs(round(n, 1)) < 1024 or unit == _BINARY_UNITS[-1]:
+            break
+        n /= 1024
+    return f"{n:z.1f}".removesuffix(".0") + f" {unit}"
+
+
+def spell_size(n: int) -> str:
+    """Return text that reads back as exactly this size or share."""
+    if isinstance(n, Share):
+        return n.text
+    power = max(p for p in range(len(_BINARY_UNITS)) if n % 1024**p == 0) if n else 0
+    return f"{n // 1024**power} {_BINARY_UNITS[power]}"
+
+
+def parse_bound(value: object) -> int | None:
+    """A size, or none."""
+    if value is None or (isinstance(value, str) and fold(value) == "none"):
+        return None
+    return parse_size(value)
+
+
+def parse_limit(value: object) -> int | None:
+    """A size, a share of the memory that this process may use, or none."""
+    if isinstance(value, Share):
+        return value
+    if isinstance(value, str) and "%" in value:
+        return Share(value)
+    return parse_bound(value)
+
+
+def parse_count(value: object) -> int:
+    count = _whole(_number(value))
+    if count is None or not 0 <= count < 2**31:
+        raise _refusal(value, "a count", "write a whole number from 0 up, below 2**31")
+    return count
+
+
+def parse_ratio(value: object) -> float:
+    ratio = _number(value)
+    if ratio is None or ratio < 0:
+        raise _refusal(value, "a ratio", "write a number from 0 up, such as 0.3 for 30%")
+    return ratio
+
+
+def parse_alignment(value: object) -> int:
+    alignment = parse_size(value)
+    if alignment.bit_count() != 1 or alignment > 4096:
+        raise _refusal(value, "an alignment", "write a power of two up to 4096")
+    return alignment
+
+
+def parse_directory(value: object) -> str | None:
+    if is_blank(value):
+        return None
+    if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
+        raise _refusal(value, "a directory", "give its path")
+    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+
+
+def parse_choice(kind: type[_Choice], value: object) -> _Choice:
+    try:
+        return kind(fold(value) if isinstance(value, str) else "")
+    except ValueError:
+        names = [member.value for member in kind]
+        hint = did_you_mean(value, names) if isinstance(value, str) else ""
+        raise ConfigurationError(
+            f"{show(value)} is not one of {', '.join(map(repr, names))}.{hint}"
+        ) from None
+
+
+def is_blank(value: object) -> bool:
+    """Whether this is None, or the empty text that stands for it in TOML."""
+    return value is None or (isinstance(value, str) and not value.strip())
+
+
+def fold(name: str) -> str:
+    """Return a name as we spell it, whatever its letter case, hyphens and spaces."""
+    return "_".join(name.lower().replace("-", "_").split())
+
+
+def nearest(name: str, names: Iterable[str], cutoff: float = 0.6) -> str | None:
+    import difflib
+
+    return next(iter(difflib.get_close_matches(fold(name), list(names), 1, cutoff)), None)
+
+
+def did_you_mean(name: str, names: Iterable[str]) -> str:
+    """Return a sentence to append to a complaint, or nothing if no name is near."""
+    match = nearest(name, names)
+    return f" Did you mean {match!r}?" if match else ""
+
+
+def show(value: object) -> str:
+    """Return a ``repr`` that is short however large the value."""
+    if isinstance(value, int) and value.bit_length() > 256:
+        return f"an integer of {value.bit_length()} bits"
+    short = reprlib.Repr()
+    short.maxlevel, short.maxstring, short.maxother = 2, 100, 100
+    return short.repr(value)
+
+
+def _refusal(value: object, kind: str, mend: str) -> ConfigurationError:
+    return ConfigurationError(f"{show(value)} is not {kind}: {mend}.")
+
+
+def _quantity(text: str) -> tuple[int, int, str] | None:
+    """Split text into an exact numerator, a denominator and a lower-case unit."""
+    match = _QUANTITY.fullmatch(text.strip().lower())
+    if match is None:
+        return None
+    fraction = match["fraction"] or ""
+    digits = int(match["whole"].replace("_", "") + fraction)
+    exponent = int(match["exponent"] or 0) - len(fraction)
+    return digits * 10 ** max(exponent, 0), 10 ** max(-exponent, 0), match["unit"]
+
+
+def _size_from_text(text: str) -> int | None:
+    quantity = _quantity(text)
+    if quantity is None:
+        if "," in text and _quantity(joined := text.replace(",", "")):
+            mend = f"a comma is ambiguous, so write {show(joined)}"
+            if _quantity(pointed := text.replace(",", ".")):
+                mend += f" or {show(pointed)}"
+            raise _refusal(text, "a size", mend)
+        return None
+    numerator, denominator, unit = quantity
+    if unit == "%":
+        raise _refusal(text, "a size", "only a limit can be a share; write a size such as '2 GiB'")
+    if unit not in _UNITS:
+        raise _refusal(text, "a size", "the units are B, KiB, MiB, GiB, TiB, KB, MB, GB and TB")
+    size, remainder = divmod(numerator * _UNITS[unit], denominator)
+    # "1.1 KiB" is rounded down, but "1.5" has surely lost its unit.
+    return None if remainder and _UNITS[unit] == 1 else size
+
+
+def _number(value: object) -> float | None:
+    """Return a finite number, or text for one, as a float."""
+    if isinstance(value, bool) or not isinstance(value, str | numbers.Real):
+        return None
+    try:
+        number = float(value)
+    except (ValueError, OverflowError):
+        return None
+    return number if math.isfinite(number) else None
+
+
+def _whole(value: object) -> int | None:
+    if isinstance(value, numbers.Integral) and not isinstance(value, bool):
+        return int(value)
+    number = _number(value)
+    return int(number) if number is not None and number.is_integer() else None

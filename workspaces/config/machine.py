@@ -1,0 +1,148 @@
+"""How much memory this process may use, by the machine and its control groups.
+
+Every function takes ``root``, the directory in which ``proc`` and ``sys`` are looked up. Only
+the place of the groups is remembered, since their limits can change while the process runs.
+"""
+
+import functools
+import os
+import re
+import resource
+from typing import NamedTuple
+
+import psutil
+
+__all__ = ["Limit", "address_space_is_scarce", "available", "memory_limit", "pressure"]
+
+_Root = str | os.PathLike[str]
+
+
+class Limit(NamedTuple):
+    """A number of bytes, and the file that sets it or ``"physical memory"``."""
+
+    bytes: int
+    source: str
+
+
+class _Dialect(NamedTuple):
+    """What one version of cgroups calls its files, and the droppable cache in ``memory.stat``."""
+
+    limits: tuple[str, ...]
+    usage: str
+    inactive: str
+
+
+# A group is throttled hard above memory.high, so that is as much a ceiling as memory.max.
+_V2 = _Dialect(("memory.max", "memory.high"), "memory.current", "inactive_file")
+_V1 = _Dialect(("memory.limit_in_bytes",), "memory.usage_in_bytes", "total_inactive_file")
+
+
+def memory_limit(root: _Root = "/") -> Limit:
+    """Return the smallest of physical memory and the limits of our group and its ancestors."""
+    total = psutil.virtual_memory().total
+    limits = _group_limits(root, total)
+    return min(limits, key=lambda limit: limit.bytes, default=Limit(total, "physical memory"))
+
+
+def available(root: _Root = "/") -> int:
+    """Return the bytes that this process could still make resident."""
+    memory = psutil.virtual_memory()
+    room = [limit.bytes - _usage(root, limit) for limit in _group_limits(root, memory.total)]
+    return max(0, min([memory.available, *room]))
+
+
+def pressure(root: _Root = "/") -> float:
+    """Return usage over limit for the fullest limited group, else the machine; 0 if unknown."""
+    try:
+        memory = psutil.virtual_memory()
+    except Exception:  # psutil has no one error for a /proc that is missing or incomplete.
+        return 0.0
+    return max(
+        (_usage(root, limit) / max(limit.bytes, 1) for limit in _group_limits(root, memory.total)),
+        default=1 - memory.available / memory.total if memory.total else 0.0,
+    )
+
+
+def address_space_is_scarce(root: _Root = "/") -> bool:
+    """Return whether mappings count against a limit even while they are untouched."""
+    return (
+        resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+        or resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
+        or _read(root, "proc/sys/vm/overcommit_memory") == "2"
+    )
+
+
+def _group_limits(root: _Root, total: int) -> list[Limit]:
+    """Return the limits on this process that are below the machine's ``total``."""
+    dialect, groups = _find_groups(root)
+    found = [(group, name, _read(group, name)) for group in groups for name in dialect.limits]
+    if dialect is _V1 and groups:
+        # Version 1 also reports the limit of ancestors that a container cannot see.
+        found.append((groups[0], "memory.stat", _stat(groups[0], "hierarchical_memory_limit")))
+    return [
+        Limit(int(text), os.path.join(group, name))
+        for group, name, text in found
+        if text.isdecimal() and int(text) < total
+    ]
+
+
+def _usage(root: _Root, limit: Limit) -> int:
+    """Return what the group behind a limit uses, less the cache that the kernel drops first."""
+    dialect, _ = _find_groups(root)
+    group = os.path.dirname(limit.source)
+    used, inactive = (
+        int(text) if text.isdecimal() else 0
+        for text in (_read(group, dialect.usage), _stat(group, dialect.inactive))
+    )
+    return max(0, used - inactive)
+
+
+@functools.cache
+def _find_groups(root: _Root) -> tuple[_Dialect, tuple[str, ...]]:
+    """Return the directories of our memory group and its visible ancestors, ours first."""
+    memberships = _read(root, "proc/self/cgroup")
+    # In a hybrid layout both kinds of line are there, and version 1 has the controller.
+    if member := re.search(r"^\d+:(?:[^:\n]*,)?memory(?:,[^:\n]*)?:(.*)$", memberships, re.M):
+        dialect, filesystem = _V1, r"cgroup \S* (?:\S*,)?memory(?:,|$)"
+    else:
+        member = re.search(r"^0::(.*)$", memberships, re.M)
+        dialect, filesystem = _V2, "cgroup2 "
+    pattern = rf"^\S+ \S+ \S+ (\S+) (\S+) .* - {filesystem}"
+    mounts = re.findall(pattern, _read(root, "proc/self/mountinfo"), re.M)
+    if member is None or not mounts:
+        return dialect, ()
+
+    ours = _parts(member[1])
+    # A mount shows the tree from some group down. If ours is under none of those, the mount was
+    # made for a container, and its top is the container's group.
+    point, below = mounts[0][1], list[str]()
+    for top, candidate in mounts:
+        above = _parts(_unescape(top))
+        if ours[: len(above)] == above and len(ours) - len(above) >= len(below):
+            point, below = candidate, ours[len(above) :]
+    if ".." in below:  # We were moved out of our namespace, so no visible group is ours.
+        return dialect, ()
+    base = os.path.join(root, *_parts(_unescape(point)))
+    return dialect, tuple(os.path.join(base, *below[:n]) for n in range(len(below), -1, -1))
+
+
+def _parts(path: str) -> list[str]:
+    return [part for part in path.split("/") if part]
+
+
+def _unescape(field: str) -> str:
+    return re.sub(r"\\([0-7]{3})", lambda octal: chr(int(octal[1], 8)), field)
+
+
+def _stat(group: str, key: str) -> str:
+    match = re.search(rf"^{key} (\d+)$", _read(group, "memory.stat"), re.M)
+    return match[1] if match else ""
+
+
+def _read(directory: _Root, name: str) -> str:
+    """Return a file's text, or nothing if it cannot be read."""
+    try:
+        with open(os.path.join(directory, name), "rb") as file:
+            return os.fsdecode(file.read()).strip()
+    except OSError:
+        return ""
