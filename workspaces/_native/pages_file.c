@@ -1,0 +1,137 @@
+/* The file backing: each mapping is one unnamed, sparse file. */
+#include "pages.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/file.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+/* The page cache may hold a file in pieces of up to a chunk, and a write to one can need disk
+ * space for all of it. A hole next to an array could thus be a bus error on a full disk. */
+static unsigned file_page_shift(void) { return CHUNK_SHIFT; }
+
+static int open_unnamed(const char *directory)
+{
+    int file = open(directory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    if (file >= 0 || (errno != EOPNOTSUPP && errno != EISDIR))
+        return file;
+    char path[PATH_MAX];
+    if (snprintf(path, sizeof path, "%s/.workspace-XXXXXX", directory) >= (int)sizeof path) {
+        errno = ENAMETOOLONG;
+        return -1;
+    }
+    file = mkostemp(path, O_CLOEXEC);
+    if (file >= 0)
+        unlink(path);
+    return file;
+}
+
+static int map_over(Mapping *mapping, int file, int flags)
+{
+    void *at = mmap((void *)mapping->base, mapping->size, PROT_READ | PROT_WRITE,
+                    flags | MAP_FIXED, file, 0);
+    return at == MAP_FAILED ? errno : 0;
+}
+
+static void file_unmap(Mapping *mapping)
+{
+    ram_backing.unmap(mapping);
+    if (mapping->file >= 0)
+        close(mapping->file);
+}
+
+static int file_map(Mapping *mapping, uint64_t size, uint64_t needed, const char *directory)
+{
+    (void)needed; /* commit finds out whether the disk has room */
+    int error = ram_backing.map(mapping, size, 0, NULL);
+    if (error)
+        return error;
+    mapping->file = open_unnamed(directory);
+    if (mapping->file < 0 || ftruncate(mapping->file, (off_t)size))
+        error = errno;
+    else
+        error = map_over(mapping, mapping->file, MAP_SHARED);
+    if (error)
+        file_unmap(mapping);
+    return error;
+}
+
+static int file_release(Mapping *mapping, uint64_t address, uint64_t size)
+{
+    while (fallocate(mapping->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
+                     (off_t)(address - mapping->base), (off_t)size))
+        if (errno != EINTR)
+            return errno;
+    return 0;
+}
+
+static int file_commit(Mapping *mapping, uint64_t address, uint64_t size)
+{
+    int error;
+    do
+        error = posix_fallocate(mapping->file, (off_t)(address - mapping->base), (off_t)size);
+    while (error == EINTR);
+    if (error)
+        file_release(mapping, address, size); /* a failure can leave the disk filled */
+    return error;
+}
+
+static void file_zero(uint64_t address, uint64_t size) { ram_backing.zero(address, size); }
+
+/* How the parent learns that its children are done with a file: each child maps it through a
+ * description of its own that holds a shared lock. The mapping keeps that description, and so
+ * the lock, until the child and its own children have unmapped it, exited or called exec, even
+ * if they close every descriptor. */
+static void file_before_fork(Mapping *mapping)
+{
+    char path[32];
+    snprintf(path, sizeof path, "/proc/self/fd/%d", mapping->file);
+    mapping->child_file = open(path, O_RDONLY | O_CLOEXEC);
+    if (mapping->child_file < 0 || flock(mapping->child_file, LOCK_SH | LOCK_NB))
+        mapping->child_unknown = true;
+}
+
+static void file_in_parent(Mapping *mapping)
+{
+    if (mapping->child_file >= 0)
+        close(mapping->child_file);
+    mapping->child_file = -1;
+}
+
+static const Backing *file_in_child(Mapping *mapping)
+{
+    int file = mapping->child_file >= 0 ? mapping->child_file : mapping->file;
+    /* Failing that, better a child that crashes on a write than one that changes its parent. */
+    if (map_over(mapping, file, MAP_PRIVATE | MAP_NORESERVE))
+        mprotect((void *)mapping->base, mapping->size, PROT_READ);
+    file_in_parent(mapping);
+    close(mapping->file);
+    mapping->file = -1;
+    return &ram_backing; /* good for release and unmap; the segment is never reused */
+}
+
+static bool file_has_children(Mapping *mapping)
+{
+    if (mapping->child_unknown || flock(mapping->file, LOCK_EX | LOCK_NB))
+        return true;
+    flock(mapping->file, LOCK_UN);
+    return false;
+}
+
+const Backing file_backing = {
+    .page_shift = file_page_shift,
+    .map = file_map,
+    .commit = file_commit,
+    .populate = file_commit,
+    .release = file_release,
+    .zero = file_zero,
+    .unmap = file_unmap,
+    .before_fork = file_before_fork,
+    .in_parent = file_in_parent,
+    .in_child = file_in_child,
+    .has_children = file_has_children,
+};
