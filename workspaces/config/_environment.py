@@ -20,7 +20,8 @@ _FIELDS = {variable_of(name): name for name in names_of(Configuration) if name n
 
 def read_environment(environ: Mapping[str, str]) -> tuple[str | None, dict[str, Any]]:
     """Return the file that the environment names, and the top-level fields that it sets."""
-    path, fields = None, {}
+    path = None
+    fields: dict[str, Any] = {}
     for variable in sorted(name for name in environ if name.startswith(_PREFIX)):
         value = environ.get(variable, "").strip()
         if not value:

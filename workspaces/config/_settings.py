@@ -1,9 +1,11 @@
 """The two classes of settings."""
 
+# ruff: noqa: RUF009 - _setting() declares a field; it is not a shared default.
+
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache, partial
+from functools import partial
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -20,7 +22,9 @@ from ._values import (
     parse_choice,
     parse_count,
     parse_directory,
+    parse_flag,
     parse_limit,
+    parse_positive,
     parse_ratio,
     parse_size,
     show,
@@ -146,7 +150,6 @@ def _mapping(value: object, heading: str, content: str) -> Mapping[Any, Any]:
     return value
 
 
-@cache
 def _parsers(cls: type[_Settings]) -> dict[str, Callable[[Any], Any]]:
     return {field.name: field.metadata["parse"] for field in attrs.fields(cls) if field.metadata}
 
@@ -157,8 +160,9 @@ def names_of(cls: type[_Settings]) -> tuple[str, ...]:
 
 def check_names(cls: type[_Settings], names: Iterable[object], subject: str) -> None:
     """Refuse a name that is not a field of ``cls``, and say what was probably meant."""
+    known = _parsers(cls)
     for name in names:
-        if name in _parsers(cls):
+        if name in known:
             continue
         if name in _parsers(WorkspaceConfiguration):
             mend = " It is a setting of one workspace: put it in 'defaults' or 'workspaces'."
@@ -166,18 +170,18 @@ def check_names(cls: type[_Settings], names: Iterable[object], subject: str) -> 
             mend = " It holds for the whole process: pass it to configure(), or put it at the top"
             mend += " level of a file."
         else:
-            mend = did_you_mean(str(name), _parsers(cls))
-        mend = mend or f" The settings are {', '.join(_parsers(cls))}."
+            mend = did_you_mean(str(name), known)
+        mend = mend or f" The settings are {', '.join(known)}."
         raise ConfigurationError(f"{subject} has no setting {show(name)}.{mend}")
 
 
 def convert(cls: type[_Settings], fields: Mapping[str, Any]) -> dict[str, Any]:
     """Check each field on its own, and return the values as they read back."""
     check_names(cls, fields, cls.__name__)
-    converted = {}
+    parsers, converted = _parsers(cls), {}
     for name, value in fields.items():
         try:
-            converted[name] = _parsers(cls)[name](value)
+            converted[name] = parsers[name](value)
         except ConfigurationError as error:
             if name in TABLES:
                 raise
@@ -221,6 +225,9 @@ class Configuration(_Settings):
     max_single_allocation: int | None = _setting(None, parse_limit)
     max_cache: int | None = _setting(None, parse_limit)
     mode: Mode = _setting(Mode.NORMAL)
+    profiling: bool = _setting(False, parse_flag)
+    command_lanes: int = _setting(4, parse_positive)
+    command_queue_length: int = _setting(3, parse_positive)
     defaults: WorkspaceConfiguration = _setting(WorkspaceConfiguration(), _parse_table)
     workspaces: Mapping[str, WorkspaceConfiguration] = _setting(
         attrs.Factory(lambda: _NOTHING), _parse_tables, hash=False

@@ -17,6 +17,8 @@ from . import machine
 
 _Choice = TypeVar("_Choice", bound=StrEnum)
 
+_FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True)
+_FLAGS |= dict.fromkeys(("false", "no", "off", "0"), False)
 _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 _UNITS = dict.fromkeys(("", "b", "byte", "bytes"), 1) | {
     prefix + suffix: base**power
@@ -96,11 +98,22 @@ def parse_limit(value: object) -> int | None:
     return parse_bound(value)
 
 
-def parse_count(value: object) -> int:
+def parse_count(value: object, least: int = 0) -> int:
     count = _whole(_number(value))
-    if count is None or not 0 <= count < 2**31:
-        raise _refusal(value, "a count", "write a whole number from 0 up, below 2**31")
+    if count is None or not least <= count < 2**31:
+        raise _refusal(value, "a count", f"write a whole number from {least} up, below 2**31")
     return count
+
+
+def parse_positive(value: object) -> int:
+    return parse_count(value, least=1)
+
+
+def parse_flag(value: object) -> bool:
+    word = fold(value if isinstance(value, str) else show(value))
+    if word not in _FLAGS:
+        raise _refusal(value, "a switch", "write true or false")
+    return _FLAGS[word]
 
 
 def parse_ratio(value: object) -> float:

@@ -74,7 +74,7 @@ def address_space_is_scarce(root: _Root = "/") -> bool:
 
 def _group_limits(root: _Root, total: int) -> list[Limit]:
     """Return the limits on this process that are below the machine's ``total``."""
-    dialect, groups = _find_groups(root)
+    dialect, groups = _find_groups(os.fspath(root))
     found = [(group, name, _read(group, name)) for group in groups for name in dialect.limits]
     if dialect is _V1 and groups:
         # Version 1 also reports the limit of ancestors that a container cannot see.
@@ -88,7 +88,7 @@ def _group_limits(root: _Root, total: int) -> list[Limit]:
 
 def _usage(root: _Root, limit: Limit) -> int:
     """Return what the group behind a limit uses, less the cache that the kernel drops first."""
-    dialect, _ = _find_groups(root)
+    dialect, _ = _find_groups(os.fspath(root))
     group = os.path.dirname(limit.source)
     used, inactive = (
         int(text) if text.isdecimal() else 0
@@ -98,7 +98,7 @@ def _usage(root: _Root, limit: Limit) -> int:
 
 
 @functools.cache
-def _find_groups(root: _Root) -> tuple[_Dialect, tuple[str, ...]]:
+def _find_groups(root: str) -> tuple[_Dialect, tuple[str, ...]]:
     """Return the directories of our memory group and its visible ancestors, ours first."""
     memberships = _read(root, "proc/self/cgroup")
     # In a hybrid layout both kinds of line are there, and version 1 has the controller.
