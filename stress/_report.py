@@ -1,0 +1,137 @@
+"""What the scripts share at the terminal: progress, tables, and figures against their targets."""
+
+import json
+import sys
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any, NoReturn, TypeVar
+
+import click
+from _child import ChildError
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+MIB = 2**20
+
+_Item = TypeVar("_Item")
+
+POSITIVE = click.FloatRange(0, min_open=True)
+scale_option = click.option(
+    "--scale", type=POSITIVE, default=1.0, help="Size: the factor on the usual amount of data."
+)
+rounds_option = click.option(
+    "--rounds", type=click.IntRange(1), default=13, help="Duration: turns for each contestant."
+)
+wait_option = click.option(
+    "--wait", type=click.FloatRange(0), default=4.0, help="Idle seconds before memory is read."
+)
+plant_option = click.option(
+    "--plant", is_flag=True, help="Plant a leak, to show that it is caught."
+)
+
+
+class Script(click.Command):
+    """A command that shows its defaults, and ends with one line if a measured process dies."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.context_settings = {"show_default": True, "help_option_names": ["-h", "--help"]}
+
+    def invoke(self, ctx: click.Context) -> Any:
+        try:
+            return super().invoke(ctx)
+        except ChildError as error:
+            raise click.ClickException(str(error)) from None
+
+
+def size(text: str) -> int:
+    """Read the value of an option, such as ``5 GiB``."""
+    from workspaces.config import parse_size
+
+    if (nbytes := parse_size(text)) < 1024:
+        raise ValueError(f"{text} is less than 1 KiB")
+    return nbytes
+
+
+def names_argument(choices: Collection[str]) -> Any:
+    """Return a decorator for an argument that picks some of ``choices``, or else all."""
+    return click.argument(
+        "names",
+        nargs=-1,
+        metavar="[NAME]...",
+        type=click.Choice(list(choices), case_sensitive=False),
+        callback=lambda context, parameter, names: list(dict.fromkeys(names or choices)),
+    )
+
+
+def progress(items: Collection[_Item]) -> Iterator[_Item]:
+    """Announce each item in turn. A live bar would take CPU time from what is being timed."""
+    for number, item in enumerate(items, 1):
+        click.echo(f"[{number}/{len(items)}] {item}", err=True)
+        yield item
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """A table of text, whose first column names the rows."""
+
+    title: str
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
+
+    def show(self) -> None:
+        table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+        for index, name in enumerate(self.header):
+            table.add_column(name, justify="right" if index else "left", overflow="fold")
+        for row in self.rows:
+            table.add_row(*row)
+        console = Console(markup=False, highlight=False)
+        console.print(self.title, style="bold")
+        console.print(table)
+
+    def markdown(self) -> str:
+        rule = ["---", *["---:"] * (len(self.header) - 1)]
+        lines = [f"| {' | '.join(row)} |" for row in [self.header, rule, *self.rows]]
+        return "\n".join([f"{self.title}:", "", *lines, ""])
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A measured value and its target, which is one of the two bounds."""
+
+    name: str
+    value: float
+    at_least: float | None = None
+    at_most: float | None = None
+    unit: str = "x"
+
+    @property
+    def met(self) -> bool:
+        return self.value >= self.at_least if self.at_most is None else self.value <= self.at_most
+
+    def row(self) -> list[str]:
+        value = f"{self.value}" if isinstance(self.value, int) else f"{self.value:z.2f}"
+        target = f">= {self.at_least:g}" if self.at_most is None else f"<= {self.at_most:g}"
+        cells = [value + self.unit, target + self.unit, "met" if self.met else "MISSED"]
+        return [self.name, *(cell.replace(" ", "\N{NO-BREAK SPACE}") for cell in cells)]
+
+
+def mib(nbytes: float) -> str:
+    return f"{nbytes / MIB:z,.1f}"
+
+
+def target_sheet(figures: Iterable[Figure]) -> Sheet:
+    return Sheet("Targets", ["Figure", "Measured", "Target", ""], [f.row() for f in figures])
+
+
+def save_json(path: Path, figures: Iterable[Figure], **readings: object) -> None:
+    document = {"figures": [{**asdict(f), "met": f.met} for f in figures], **readings}
+    path.write_text(json.dumps(document, indent=1, default=asdict) + "\n")
+
+
+def conclude(figures: Sequence[Figure]) -> NoReturn:
+    """Show the figures, and exit with status 1 if any misses its target."""
+    target_sheet(figures).show()
+    sys.exit(0 if all(figure.met for figure in figures) else 1)
