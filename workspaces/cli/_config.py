@@ -2,14 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import click
 
+from .._errors import ConfigurationError
 from ..config import Configuration, Layers, Share, WorkspaceConfiguration, format_size
-from ..config._settings import TABLES, names_of
+from ..config._settings import TABLES, is_size, names_of
 from ..config._values import spell_size
 
-_ESCAPES = {'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"}
+_ESCAPES = str.maketrans({'"': '\\"', "\\": "\\\\", "\n": "\\n", "\t": "\\t"})
 _COMMENT_COLUMN = 36
 
 
@@ -23,7 +25,10 @@ def command(file: str | None) -> None:
     """
     layers = Layers().updated(file)
     for id in layers.merged.workspaces:
-        layers.resolve(id, {})
+        try:
+            layers.resolve(id, {})
+        except ConfigurationError as error:  # The program's own options may yet complete it.
+            click.echo(f"Warning: {error}", err=True)
     # TOML is UTF-8, whatever the terminal's encoding.
     click.echo("\n".join(_document(layers)).encode())
 
@@ -47,7 +52,7 @@ def _table(
         if name in TABLES:
             continue
         value = config.given.get(name, getattr(config, name))
-        line = f"{name} = {_toml(name, value)}"
+        line = f"{name} = {_toml(type(config), name, value)}"
         if origin := layers.origin(*keys, name):
             share = f", {format_size(value)} here" if isinstance(value, Share) else ""
             yield f"{line:{_COMMENT_COLUMN}} # {_printable(origin)}{share}"
@@ -55,20 +60,21 @@ def _table(
             yield f"{'# ' + line:{_COMMENT_COLUMN}} # default"
 
 
-def _toml(name: str, value: object) -> str:
+def _toml(cls: type[Configuration | WorkspaceConfiguration], name: str, value: Any) -> str:
+    if is_size(cls, name):
+        return _quoted("none" if value is None else spell_size(value))
     if value is None:
-        return '""' if name in ("aggressiveness", "directory") else '"none"'
+        return '""'
     if isinstance(value, str):
-        return _quoted(value)
-    if isinstance(value, Share) or (
-        isinstance(value, int) and value >= 1024 and "cycles" not in name
-    ):
-        return _quoted(spell_size(value))
+        # Reading strips a path, so a slash has to shield a space at its end.
+        return _quoted(value + "/" if value[-1].isspace() else value)
     return str(value).lower()
 
 
 def _quoted(text: str) -> str:
-    return f'"{_printable("".join(_ESCAPES.get(c, c) for c in text))}"'
+    if re.search("[\ud800-\udfff]", text):
+        raise ConfigurationError(f"{text!r} is not valid Unicode, so TOML cannot hold it.")
+    return f'"{_printable(text.translate(_ESCAPES))}"'
 
 
 def _printable(text: str) -> str:

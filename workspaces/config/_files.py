@@ -2,6 +2,7 @@
 
 import functools
 import io
+import itertools
 import json
 import os
 import re
@@ -10,10 +11,11 @@ from collections.abc import Iterable
 from typing import Any
 
 from .._errors import ConfigurationError
-from ._values import fold, show
+from ._values import as_path, fold, show
 
 _VERSION = 1
 _MAX_BYTES = 1_000_000
+_MAX_DEPTH = 64
 _TOO_DEEP = "the file is nested too deep. Settings need three levels at most."
 _YAML_TAGS = {
     f"tag:yaml.org,2002:{kind}"
@@ -23,9 +25,8 @@ _YAML_TAGS = {
 
 def read_fields(path: str) -> dict[str, Any]:
     """Return a file's arguments for Configuration. What is out of shape is left for it to find."""
-    path = os.path.abspath(os.path.expanduser(path))
     folder, name = os.path.split(path)
-    document = _parse(name.lower(), _read_text(path))
+    document = _parse(name.lower().rpartition(".")[2], _read_text(path))
     if document is None:
         return {}
     if not isinstance(document, dict):
@@ -33,11 +34,7 @@ def read_fields(path: str) -> dict[str, Any]:
 
     fields = _folded(document)
     if name.lower() == "pyproject.toml" or "tool" in fields:
-        tools = fields.get("tool")
-        table = _folded(tools).get("workspaces") if isinstance(tools, dict) else None
-        if not isinstance(table, dict):
-            raise ConfigurationError("the file has no [tool.workspaces] table.")
-        fields = _folded(table)
+        fields = _folded(_our_table(fields.get("tool")))
 
     version = fields.pop("version", _VERSION)
     if show(version).strip("' ") not in (f"{_VERSION}", f"{_VERSION}.0"):
@@ -48,16 +45,29 @@ def read_fields(path: str) -> dict[str, Any]:
     if "defaults" in fields:
         fields["defaults"] = _workspace_fields(fields["defaults"], folder)
     if isinstance(tables := fields.get("workspaces"), dict):
-        fields["workspaces"] = {id: _workspace_fields(tables[id], folder) for id in tables}
+        fields["workspaces"] = _unique(
+            (id.strip(), _workspace_fields(table, folder)) for id, table in tables.items()
+        )
     return fields
+
+
+def _our_table(tools: object) -> dict[str, Any]:
+    """Return ``[tool.workspaces]``. How other tools spell their names is not ours to judge."""
+    if isinstance(tools, dict):
+        ours = _folded({name: tools[name] for name in tools if fold(name) == "workspaces"})
+        if isinstance(table := ours.get("workspaces"), dict):
+            return table
+    raise ConfigurationError("the file has no [tool.workspaces] table.")
 
 
 def _workspace_fields(table: object, folder: str) -> object:
     if not isinstance(table, dict):
         return table
     fields = _folded(table)
-    if isinstance(directory := fields.get("directory"), str) and directory.strip():
-        fields["directory"] = os.path.join(folder, os.path.expanduser(directory.strip()))
+    if isinstance(directory := fields.get("directory"), str) and (
+        path := as_path(directory.strip())
+    ):
+        fields["directory"] = os.path.join(folder, path)
     return fields
 
 
@@ -80,9 +90,8 @@ def _read_text(path: str) -> str:
     try:
         with open(path, "rb") as file:
             data = file.read(_MAX_BYTES + 1)
-    except (OSError, ValueError) as error:
-        reason = error.strerror if isinstance(error, OSError) else error
-        raise ConfigurationError(f"the file cannot be read: {reason}.") from None
+    except OSError as error:
+        raise ConfigurationError(f"the file cannot be read: {error.strerror}.") from None
     if len(data) > _MAX_BYTES:
         raise ConfigurationError("the file is over 1 MB, too large to be a configuration.")
     try:
@@ -91,28 +100,35 @@ def _read_text(path: str) -> str:
         raise ConfigurationError("the file is not UTF-8 or UTF-16. Save it as UTF-8.") from None
 
 
-def _parse(name: str, text: str) -> object:
+def _parse(extension: str, text: str) -> object:
     parsers = {"toml": _toml, "json": _json, "yaml": _yaml, "yml": _yaml}
-    extension = name.rpartition(".")[2]
     if extension not in parsers:
         raise ConfigurationError("the file's name must end in .toml, .json, .yaml or .yml.")
+    # Text pasted from a web page has no-break spaces, which YAML would not count as indentation.
+    text = re.sub(r"(?m)(?:^|(?<=[=:]))[ \xa0]+|\xa0(?==)", lambda gap: " " * len(gap[0]), text)
     try:
         return parsers[extension](text) if text.strip() else None
     except RecursionError:
         raise ConfigurationError(_TOO_DEEP) from None
     except ConfigurationError:
         raise
-    except ValueError as error:
+    except (ValueError, OverflowError) as error:
         raise ConfigurationError(f"the file is not valid {extension.upper()}: {error}") from None
 
 
 def _json(text: str) -> object:
+    # The parser recurses in C, and would crash a program that has raised the recursion limit.
+    tokens = re.findall(r'"(?:[^"\\]|\\.)*+"?|([][{}])', text)
+    depths = itertools.accumulate(1 if bracket in "[{" else -1 for bracket in tokens if bracket)
+    if any(depth > _MAX_DEPTH for depth in depths):
+        raise ConfigurationError(_TOO_DEEP)
     return json.loads(text, object_pairs_hook=_unique)
 
 
 def _toml(text: str) -> object:
     # tomllib takes time and memory that are quadratic in the parts of a dotted key.
-    if re.search(r"""(?:\.[ \t]*+[\w"'-]++[ \t]*+){64}""", text):
+    keys = re.sub(r"""'[^'\n]*+'?|"(?:[^"\\\n]|\\.)*+"?|#.*""", "_", text)
+    if re.search(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{_MAX_DEPTH}}}", keys):
         raise ConfigurationError(_TOO_DEEP)
     try:
         return tomllib.loads(text + "\n")
@@ -140,20 +156,22 @@ def _yaml(text: str) -> object:
         ) from None
 
     @functools.cache  # Aliases of aliases would otherwise take exponential time.
-    def plain(node: yaml.Node) -> object:
+    def plain(node: yaml.Node, depth: int) -> object:
+        if depth > _MAX_DEPTH:
+            raise ConfigurationError(_TOO_DEEP)
         line = node.start_mark.line + 1
         if node.tag not in _YAML_TAGS:
             raise ConfigurationError(f"line {line}: only plain data is read, not {node.tag!r}.")
         if isinstance(node, yaml.ScalarNode):
             return None if node.tag.endswith(":null") else node.value
         if isinstance(node, yaml.SequenceNode):
-            return [plain(item) for item in node.value]
+            return [plain(item, depth + 1) for item in node.value]
         inherited: dict[str, Any] = {}
         pairs = []
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 raise ConfigurationError(f"line {line}: a key must be text.")
-            content = plain(value)
+            content = plain(value, depth + 1)
             if not key.tag.endswith(":merge"):
                 pairs.append((key.value, content))
                 continue
@@ -166,5 +184,7 @@ def _yaml(text: str) -> object:
     try:
         root = yaml.compose(text, yaml.SafeLoader)
     except yaml.YAMLError as error:
-        raise ValueError(str(error).replace('in "<unicode string>", ', "at ")) from None
-    return None if root is None else plain(root)
+        # Its messages draw the place over several lines, of which the indented ones are the art.
+        message = re.sub(r":?\n {4}.*", "", str(error)).replace('in "<unicode string>",', "at")
+        raise ValueError(re.sub(r"\n +", " ", message).replace("\n", ": ")) from None
+    return None if root is None else plain(root, 0)

@@ -25,7 +25,6 @@ from ._settings import (
 from ._values import show
 
 _SHARED = ("aggressiveness", "memory_limit", "mode")
-_UNSET = Configuration()
 _PROCESS_ONLY = [name for name in names_of(Configuration) if name not in _SHARED + TABLES]
 
 
@@ -156,7 +155,7 @@ def call_options(id: str, config: object, options: Mapping[str, Any]) -> dict[st
 def _narrow(id: str, config: Configuration) -> dict[str, Any]:
     """Return the fields that give one workspace what ``config`` would give it in a process."""
     for name in _PROCESS_ONLY:
-        if getattr(config, name) != getattr(_UNSET, name):
+        if config.given.get(name) is not None:
             raise ConfigurationError(
                 f"Workspace {id!r}: {name} holds for the whole process. Pass it to configure()."
             )

@@ -5,7 +5,7 @@
 import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import partial
+from functools import cache, partial
 from types import MappingProxyType
 from typing import Any, Self
 
@@ -15,6 +15,7 @@ from .._errors import ConfigurationError
 from ._choices import Aggressiveness, HugePages, Learning, Location, Mode, OnEscape, OnLimit, Spill
 from ._values import (
     Share,
+    as_path,
     did_you_mean,
     is_blank,
     parse_alignment,
@@ -150,8 +151,16 @@ def _mapping(value: object, heading: str, content: str) -> Mapping[Any, Any]:
     return value
 
 
-def _parsers(cls: type[_Settings]) -> dict[str, Callable[[Any], Any]]:
+def _find_parsers(cls: type[_Settings]) -> dict[str, Callable[[Any], Any]]:
     return {field.name: field.metadata["parse"] for field in attrs.fields(cls) if field.metadata}
+
+
+# Typed by hand, as mypy does not believe that an attrs class can be hashed.
+_parsers: Callable[[Any], dict[str, Callable[[Any], Any]]] = cache(_find_parsers)
+
+
+def is_size(cls: type[_Settings], name: str) -> bool:
+    return _parsers(cls)[name] in (parse_size, parse_bound, parse_limit)
 
 
 def names_of(cls: type[_Settings]) -> tuple[str, ...]:
@@ -238,10 +247,10 @@ class Configuration(_Settings):
         """Read TOML, JSON or YAML, or ``[tool.workspaces]`` in a ``pyproject.toml``."""
         from ._files import read_fields
 
-        if not isinstance(path, str | os.PathLike) or not os.fspath(path):
+        if (expanded := as_path(path)) is None:
             raise ConfigurationError(f"{show(path)} is not the path of a configuration file.")
         with prefixed(f"{os.fsdecode(path)}: "):
-            fields = read_fields(os.fsdecode(path))
+            fields = read_fields(expanded)
             check_names(cls, fields, "the top level")
             return cls(**fields)
 

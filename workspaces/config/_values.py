@@ -12,6 +12,8 @@ from collections.abc import Iterable
 from enum import StrEnum
 from typing import Self, TypeVar
 
+import numpy as np
+
 from .._errors import ConfigurationError
 from . import machine
 
@@ -20,6 +22,7 @@ _Choice = TypeVar("_Choice", bound=StrEnum)
 _FLAGS = dict.fromkeys(("true", "yes", "on", "1"), True)
 _FLAGS |= dict.fromkeys(("false", "no", "off", "0"), False)
 _BINARY_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+_DECIMAL_UNITS = ("KB", "MB", "GB", "TB", "PB")
 _UNITS = dict.fromkeys(("", "b", "byte", "bytes"), 1) | {
     prefix + suffix: base**power
     for power, prefix in enumerate("kmgtp", start=1)
@@ -78,8 +81,9 @@ def spell_size(n: int) -> str:
     """Return text that reads back as exactly this size or share."""
     if isinstance(n, Share):
         return n.text
-    power = max(p for p in range(len(_BINARY_UNITS)) if n % 1024**p == 0) if n else 0
-    return f"{n // 1024**power} {_BINARY_UNITS[power]}"
+    exact = (unit for unit in _BINARY_UNITS + _DECIMAL_UNITS if n % _UNITS[unit.lower()] == 0)
+    unit = min(exact, key=lambda unit: n // _UNITS[unit.lower()])
+    return f"{n // _UNITS[unit.lower()]} {unit}"
 
 
 def parse_bound(value: object) -> int | None:
@@ -95,6 +99,8 @@ def parse_limit(value: object) -> int | None:
         return value
     if isinstance(value, str) and "%" in value:
         return Share(value)
+    if (share := _number(value)) is not None and 0 < share < 1:
+        raise _refusal(value, "a limit", f"write a share as '{100 * share:g}%', or give a unit")
     return parse_bound(value)
 
 
@@ -110,7 +116,9 @@ def parse_positive(value: object) -> int:
 
 
 def parse_flag(value: object) -> bool:
-    word = fold(value if isinstance(value, str) else show(value))
+    if isinstance(value, bool | np.bool_):
+        return bool(value)
+    word = fold(value) if isinstance(value, str) else show(_whole(value))
     if word not in _FLAGS:
         raise _refusal(value, "a switch", "write true or false")
     return _FLAGS[word]
@@ -118,8 +126,8 @@ def parse_flag(value: object) -> bool:
 
 def parse_ratio(value: object) -> float:
     ratio = _number(value)
-    if ratio is None or ratio < 0:
-        raise _refusal(value, "a ratio", "write a number from 0 up, such as 0.3 for 30%")
+    if ratio is None or not 0 <= ratio <= 1000:
+        raise _refusal(value, "a ratio", "write a number from 0 to 1000, such as 0.3 for 30%")
     return ratio
 
 
@@ -133,9 +141,20 @@ def parse_alignment(value: object) -> int:
 def parse_directory(value: object) -> str | None:
     if is_blank(value):
         return None
-    if not isinstance(value, str | os.PathLike) or "\0" in os.fsdecode(value):
+    if (path := as_path(value)) is None:
         raise _refusal(value, "a directory", "give its path")
-    return os.path.abspath(os.path.expanduser(os.fsdecode(value)))
+    return os.path.abspath(path)
+
+
+def as_path(value: object) -> str | None:
+    """Return a path with ``~`` expanded, or None if no file could have this name."""
+    if not isinstance(value, str | os.PathLike):
+        return None
+    try:
+        name = os.fsencode(value)
+    except UnicodeError:
+        return None
+    return os.path.expanduser(os.fsdecode(name)) if name and b"\0" not in name else None
 
 
 def parse_choice(kind: type[_Choice], value: object) -> _Choice:
