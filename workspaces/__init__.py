@@ -1,1 +1,58 @@
-"""Memory workspaces for NumPy."""
+"""Memory workspaces for NumPy: arrays reuse their pages, and free pages go back.
+
+for batch in batches:
+    with Workspace("train"):
+        loss = step(batch)
+"""
+
+from ._arrays import detach, leverage, migrate, owner
+from ._errors import ConfigurationError, EscapeError, EscapeWarning, WorkspaceError
+from ._install import install, uninstall
+from ._registry import configuration, configure
+from ._stats import Stats, physical_bytes, stats
+from ._workspace import Workspace, current, destroy_all, outside, trim
+from .config import (
+    Aggressiveness,
+    Configuration,
+    HugePages,
+    Learning,
+    Location,
+    Mode,
+    OnEscape,
+    OnLimit,
+    Spill,
+    WorkspaceConfiguration,
+)
+
+__all__ = [
+    "Aggressiveness",
+    "Configuration",
+    "ConfigurationError",
+    "EscapeError",
+    "EscapeWarning",
+    "HugePages",
+    "Learning",
+    "Location",
+    "Mode",
+    "OnEscape",
+    "OnLimit",
+    "Spill",
+    "Stats",
+    "Workspace",
+    "WorkspaceConfiguration",
+    "WorkspaceError",
+    "configuration",
+    "configure",
+    "current",
+    "destroy_all",
+    "detach",
+    "install",
+    "leverage",
+    "migrate",
+    "outside",
+    "owner",
+    "physical_bytes",
+    "stats",
+    "trim",
+    "uninstall",
+]

@@ -29,5 +29,5 @@ class WorkspaceMemoryError(WorkspaceError, MemoryError):
     """A preallocation was refused, or a scope was left with a limit exceeded."""
 
 
-class NotOpenError(WorkspaceError, LookupError):
-    """A workspace was named that is not open here."""
+class UnknownWorkspaceError(ConfigurationError, LookupError):
+    """An id was given that no workspace has."""

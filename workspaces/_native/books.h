@@ -7,6 +7,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 #define NO_LIMIT UINT64_MAX
@@ -32,7 +33,8 @@ typedef struct {
 /* Live bytes against a limit, shared by a workspace's arenas or by all. */
 typedef struct {
     _Atomic uint64_t live, limit, holders;
-    uint64_t key; /* by which Python knows the workspace */
+    uint64_t key;           /* by which Python knows the workspace */
+    struct Arena *remnants; /* under the registry's lock */
 } Ledger;
 
 extern Ledger process_ledger;
@@ -143,6 +145,11 @@ static inline void books_charge(Books *books, Tag tag, uint64_t size, int sign)
             counts[i]->arrays += arrays;
             counts[i]->bytes += bytes;
         }
+}
+
+static inline bool books_are_empty(const Books *books)
+{
+    return !books->live.arrays && !books->inherited.arrays;
 }
 
 /* The live bytes that count against the capacity. */

@@ -203,6 +203,7 @@ bool segment_release(Segment *segment, Span run, bool leave_ghosts)
         w.word->resident &= ~w.mask;
         set_age(w.word, w.mask, leave_ghosts);
     }
+    segment->has_ghosts |= leave_ghosts;
     segment_account(segment, -size, spare - size, -spare);
     return true;
 }
@@ -227,7 +228,7 @@ void segment_advise(Segment *segment, Span chunks)
     }
 }
 
-bool segment_age(Segment *segment)
+void segment_age(Segment *segment)
 {
     uint64_t ghosts = 0;
     EACH_WORD(w, segment, segment_span(segment)) {
@@ -242,5 +243,5 @@ bool segment_age(Segment *segment)
         }
         ghosts |= aging(word) & ~word->resident;
     }
-    return ghosts;
+    segment->has_ghosts = ghosts;
 }

@@ -57,6 +57,7 @@ typedef struct Segment {
     PageCounts counts, *arena_counts;
     uint64_t reach;     /* no page from this address on has any state */
     uint64_t huge_from; /* no huge pages below this address */
+    bool has_ghosts;    /* may have */
     size_t record_bytes;
     struct Segment *next, *previous;
 } Segment;
@@ -163,7 +164,7 @@ void segment_unkeep(Segment *segment);
 bool segment_release(Segment *segment, Span run, bool leave_ghosts);
 /* Advise whole chunks for huge pages. */
 void segment_advise(Segment *segment, Span chunks);
-/* One tick. Returns whether ghosts remain. */
-bool segment_age(Segment *segment);
+/* One tick. */
+void segment_age(Segment *segment);
 
 #endif

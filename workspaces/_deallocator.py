@@ -1,0 +1,211 @@
+"""The thread that gives unused pages back, and keeps an eye on memory pressure.
+
+It runs while it has arenas to tend: those with a scope open or pages idle. An arena that it does
+not tend releases pages as they are freed. It stops before a fork, so that the child inherits no
+half-done work and Python sees no second thread.
+"""
+
+import contextvars
+import math
+import os
+import threading
+import time
+from typing import Protocol
+
+from . import _learning
+from ._native import core
+from ._reports import log
+from .config import Aggressiveness, machine
+
+_POLL = 1 / 3
+"""Seconds between looks at the pressure, and at which arenas can do without tending."""
+_UNTENDED = 1.0
+"""The pressure assumed while no thread can be started, so that scope exits do the releasing."""
+
+
+class Tended(Protocol):
+    level: Aggressiveness
+
+    def feel(self, pressure: float) -> None: ...
+    def pass_second(self, scope: core.Scope) -> None: ...
+    def counters(self) -> dict[str, int] | None: ...
+    def rest(self) -> bool: ...
+
+
+lock = threading.RLock()
+"""Guards the state here and in the registry. Finalizers and signal handlers can re-enter."""
+
+_turn = threading.RLock()  # Held to start or stop the thread, which itself never waits for it.
+_arenas: dict[Tended, tuple[int, float]] = {}  # Each one's cycles, and since when they stand so.
+_standing: dict[core.Scope, None] = {}
+_thread: "Deallocator | None" = None
+_last: "Deallocator | None" = None
+_forks = 0
+_pressure = 0.0
+_memory_limit: int | None = None
+
+
+def pressure() -> float:
+    return _pressure
+
+
+def set_memory_limit(limit: int | None) -> None:
+    global _memory_limit
+    _memory_limit = limit
+
+
+def tend(arena: Tended) -> None:
+    with lock:
+        _arenas[arena] = (-1, 0.0)
+        arena.feel(_pressure)
+    nudge()
+
+
+def forget(arena: Tended) -> None:
+    with lock:
+        _arenas.pop(arena, None)
+
+
+def follow(scope: core.Scope) -> None:
+    """Be the clock of a scope that has no cycles, until ``unfollow``."""
+    _standing[scope] = None
+
+
+def unfollow(scope: core.Scope) -> None:
+    _standing.pop(scope, None)
+
+
+def nudge() -> None:
+    """Have the thread look at the arenas' levels again, starting it if it is needed."""
+    global _thread, _last
+    if (running := _thread) is not None:
+        running.alarm.set()
+    if running is not None or _forks:
+        return
+    with _turn:
+        with lock:
+            if _thread is not None or _forks or not _arenas:
+                return
+            _thread = thread = Deallocator()
+        try:
+            # An empty context, since a thread may inherit one, and keep its scopes alive.
+            contextvars.Context().run(thread.start)
+            _last = thread
+        except BaseException as error:
+            _thread = None
+            if not isinstance(error, RuntimeError):
+                raise
+            log.debug("No deallocator (%s), so pages go back at each scope's exit.", error)
+            _set_pressure(_UNTENDED)
+
+
+def before_fork() -> None:
+    global _thread, _forks
+    with lock:
+        _forks += 1
+    with _turn:
+        thread, _thread = _last, None
+    if thread is not None and thread is not threading.current_thread():
+        thread.finish()
+    lock.acquire()
+
+
+def after_fork(*, child: bool) -> None:
+    global _forks, _turn, _last
+    if child:
+        _turn, _forks, _last = threading.RLock(), 1, None
+    _forks -= 1
+    lock.release()
+    nudge()
+
+
+def _set_pressure(pressure: float) -> None:
+    global _pressure
+    with lock:
+        before, _pressure = _pressure, pressure
+        level = _learning.level_under(Aggressiveness.PEACEFUL, pressure)
+        if level is not _learning.level_under(Aggressiveness.PEACEFUL, before):
+            for arena in list(_arenas):
+                arena.feel(pressure)
+
+
+def _measure_pressure() -> float:
+    ours = 0.0 if _memory_limit is None else core.held_bytes() / max(_memory_limit, 1)
+    return max(ours, machine.pressure())
+
+
+def _let_rest(now: float) -> None:
+    """An arena rests only after a quiet spell, lest a loop's frees between scopes be eager."""
+    for arena in list(_arenas):
+        with lock:
+            counters, (cycles, since) = arena.counters(), _arenas.get(arena, (-1, now))
+            if counters is None or arena not in _arenas:
+                _arenas.pop(arena, None)
+            elif counters["open_scopes"] or counters["cycles"] != cycles:
+                _arenas[arena] = (counters["cycles"], now)
+            elif now - since >= (_learning.patience(arena.level) or 2.0) and arena.rest():
+                del _arenas[arena]
+
+
+class Deallocator(threading.Thread):
+    def __init__(self) -> None:
+        super().__init__(name="workspaces-deallocator", daemon=True)
+        self.alarm = threading.Event()
+        self._ticked: dict[float, float] = {}  # When the arenas of each patience last aged.
+
+    def run(self) -> None:
+        global _thread
+        polled = second = time.monotonic()
+        try:
+            while _thread is self:
+                self.alarm.clear()
+                now = time.monotonic()
+                if now >= polled + _POLL:
+                    polled = now
+                    _set_pressure(_measure_pressure())
+                    _let_rest(now)
+                if now >= second + 1:
+                    second = now
+                    self._pass_second()
+                with lock:
+                    if not _arenas and now == polled and _thread is self:
+                        _thread = None
+                        _set_pressure(0.0)
+                due = min(self._tick(now), polled + _POLL)
+                if _thread is self:
+                    self.alarm.wait(due - time.monotonic())
+        finally:
+            if _thread is self:
+                _thread = None
+                _set_pressure(_UNTENDED)
+
+    def _pass_second(self) -> None:
+        for scope in list(_standing):
+            arena: Tended | None = scope.arena  # type: ignore[assignment]
+            if arena is not None:
+                arena.pass_second(scope)
+
+    def _tick(self, now: float) -> float:
+        """Age the arenas whose time has come, and return when the next will be."""
+        groups: dict[float, list[Tended]] = {}
+        for arena in list(_arenas):
+            if (patience := _learning.patience(arena.level)) is not None:
+                groups.setdefault(patience, []).append(arena)
+        self._ticked = {patience: self._ticked.get(patience, now) for patience in groups}
+        due = math.inf
+        for patience, arenas in groups.items():
+            # A page is freed somewhere within the first of the ticks that ripen it.
+            period = patience / (core.RIPE - 2)
+            if now >= self._ticked[patience] + period:
+                self._ticked[patience] = now
+                core.tick(arenas)
+            due = min(due, self._ticked[patience] + period)
+        return due
+
+    def finish(self) -> None:
+        """Wait until the system no longer counts this thread, which is a little after ``join``."""
+        self.alarm.set()
+        self.join(timeout=10)
+        deadline = time.monotonic() + 0.1
+        while os.path.exists(f"/proc/self/task/{self.native_id}") and time.monotonic() < deadline:
+            time.sleep(0)

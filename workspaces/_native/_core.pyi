@@ -1,0 +1,149 @@
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any, Self, TypeAlias, TypeVar, final
+
+import numpy as np
+
+_T = TypeVar("_T")
+
+# Outcome, cause, errno, request, usage, limit.
+_Breach: TypeAlias = tuple[int, int, int, int, int, int]
+
+NO_LIMIT: int
+RIPE: int  # the age at which an idle page is released; it starts at 1
+
+SPILL_REALLOCATE: int
+SPILL_EXTERNAL: int
+SPILL_FAIL: int
+SPILL_EVERYTHING: int
+
+CAUSE_WORKSPACE: int
+CAUSE_PROCESS: int
+CAUSE_REQUEST: int
+CAUSE_CAPACITY: int
+OUTCOME_TINY: int
+OUTCOME_REFUSED: int
+
+# What Door._target may return in place of an arena.
+ORDINARY: int  # NumPy's default handler
+UNCHANGED: int  # whatever is in force
+WATCHED: int  # the C library's memory, through our handler
+
+@final
+class Ledger:
+    """A workspace's live bytes over all its arenas. ``owner_key`` returns its key."""
+
+    def __new__(cls, key: int, /) -> Self: ...
+    def set_limit(self, limit: int, limited: bool, /) -> None:
+        """``limited`` says whether the survivors of retired arenas count towards any limit."""
+
+class Arena:
+    """Once retired, it does nothing. A subclass defines ``_wake`` and ``_left``.
+
+    ``_wake()`` is called when a scope opens while the deallocator is not tending the arena, and
+    ``_left(ended, breach, error)`` after a scope is left with something to learn or report.
+    """
+
+    def __init__(self, ledger: Ledger, backing: str, directory: bytes, alignment: int, /): ...
+    @property
+    def retired(self) -> bool: ...
+    def configure(
+        self,
+        *,
+        spill: int,
+        max_size: int,
+        max_request: int,
+        retain_cycles: int,
+        overallocation: float,
+        limited: bool,
+        refuse: bool,
+        watch_escapes: bool,
+        huge_from: int,
+        huge_zeros_from: int,
+        immediate: bool,
+        pressed: bool,
+        frugal: bool,
+    ) -> None: ...
+    def observe(self) -> tuple[int, int, int, int] | None:
+        """Return cycles, the peak since the last call, live bytes and capacity."""
+    def learn(self, capacity: int, cycles: int, peak: int, /) -> None:
+        """Set the capacity, and ask for ``_left`` once cycles or the peak reach these."""
+    def preallocate(self, size: int, /) -> int:
+        """Return an errno value."""
+    def owe(self, size: int, /) -> None:
+        """Preallocate when the first large request comes."""
+    def trim(self) -> int: ...
+    def rest(self) -> bool:
+        """Stop being tended, unless a scope is open or pages are idle."""
+    def retire(self) -> bool:
+        """Retire now, or else return False and retire when the last scope is left."""
+    def counters(self) -> dict[str, int] | None: ...
+    def resident(self) -> int: ...
+    def overdue(self) -> tuple[int, int]:
+        """Return the arrays and bytes that ``expire`` would let escape, less the exempt."""
+    def expire(self) -> None: ...
+
+@final
+class Scope:
+    @property
+    def door(self) -> Door | None: ...
+    @property
+    def arena(self) -> Arena | None: ...
+    @property
+    def enclosing(self) -> Scope | None: ...
+    def close(self) -> None: ...
+    def move(self, arena: Arena | None, /) -> None:
+        """Go on in a new cycle of another arena, or in ordinary memory."""
+    def take_breach(self) -> _Breach | None: ...
+
+class Door:
+    """A context manager. A subclass defines ``_target(standing=False)``."""
+
+    def __enter__(self) -> Self: ...
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+        /,
+    ) -> None: ...
+    def _stand(self) -> Scope:
+        """Open a scope that has no cycles, under any that are open."""
+
+def innermost() -> Scope | None: ...
+def open_scopes(arena: Arena, /) -> list[Scope]: ...
+def call_in(scope: Scope | None, function: Callable[[], _T], /) -> _T:
+    """Call with arrays going where they do in that scope, or to ordinary memory."""
+
+def owner_key(array: np.ndarray[Any, Any], /) -> int:
+    """Return the key of the ledger whose memory the array starts in, or 0."""
+
+def exempt(array: np.ndarray[Any, Any], /) -> None:
+    """Let an array that owns its data outlive its cycle."""
+
+def tick(arenas: list[Any], /) -> None:
+    """Age their idle pages by one, and release the ripe ones."""
+
+def set_limits(memory: int, cache: int, /) -> None: ...
+def set_ordinary_huge(huge_from: int, huge_zeros_from: int, /) -> None: ...
+def held_bytes() -> int:
+    """Return the bytes of the live and idle pages of all arenas."""
+
+def trim_rest() -> None:
+    """Release the cached pages of every arena, retired ones too, and the C heap's."""
+
+def check() -> None:
+    """Raise AssertionError if any arena's records disagree."""
+
+def set_library_prefixes(prefixes: tuple[bytes, ...], /) -> None: ...
+def watch(change: int, logging: bool, /) -> int:
+    """Add 1 or -1 to those who want all arrays watched. Return the length of the log."""
+
+def logged_events() -> bytes:
+    """Return the log: address, size (0 for a free) and thread, as unsigned 64-bit integers."""
+
+def live_sites(overdue_in: Arena | None, /) -> list[tuple[str, int, int, int]]:
+    """Return file, line, arrays and bytes for each site with watched arrays alive."""
+
+def lost_count() -> int:
+    """Return how many arrays or events went unrecorded for lack of memory."""

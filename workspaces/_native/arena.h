@@ -1,0 +1,194 @@
+/* The arena: ranges and pages, joined under one lock.
+ *
+ *   block    the memory of one array.
+ *   space    a list of segments, with their free ranges. Slabs and large blocks have one each.
+ *   slab     SLAB_SIZE bytes of small blocks, all of one size class.
+ *   tended   the deallocator is watching, so a free may leave its pages resident.
+ *   retired  given up by its thread. While arrays survive in it, it is a remnant, which the next
+ *            arena of the same workspace takes over. Thus short threads don't multiply mappings.
+ *
+ * An Arena is never freed, only reused, so any pointer to one may be locked. Locks are taken in
+ * the order registry, one arena, pool. Nothing here calls Python or waits for the GIL.
+ *
+ * Functions named arena_* take the lock themselves. The others need it held.
+ */
+#ifndef WORKSPACES_ARENA_H
+#define WORKSPACES_ARENA_H
+
+#include <pthread.h>
+
+#include "books.h"
+#include "segment.h"
+
+#define GRAIN 64 /* the least alignment, and the step between small size classes */
+#define SLAB_SIZE ((uint64_t)1 << 16)
+#define SLAB_CLASSES (RANGE_MIN / GRAIN)
+
+typedef struct {
+    Ranges *ranges;
+    Segment *segments;
+    uint64_t mapped;
+} Space;
+
+/* Fixed for an arena's life. */
+typedef struct {
+    const Backing *backing;
+    char *directory;    /* "" unless the backing needs one */
+    uint64_t alignment; /* a power of two from GRAIN to RANGE_MIN */
+} Placement;
+
+typedef struct {
+    uint64_t huge_from, huge_zeros_from; /* the least requests that get huge pages */
+    bool immediate;
+    bool pressed; /* memory is short, so a preallocation ages like any idle page */
+    bool frugal;  /* address space is scarce */
+} Habits;
+
+typedef enum { ARENA_UNUSED, ARENA_IN_USE, ARENA_REMNANT } ArenaState;
+
+typedef struct Arena {
+    pthread_mutex_t lock;
+    Placement placement;
+    bool eager; /* a free releases its own pages; follows from the fields below */
+    Books books;
+    struct Slab *slabs[SLAB_CLASSES]; /* each class's slabs with room; the head may be full */
+    Space spaces[SPACE_LONE + 1];
+    PageCounts counts, lone_counts;
+    Habits habits;
+
+    ArenaState state; /* changes under the registry's lock too */
+    bool tended;
+    uint64_t open, standing; /* scopes, and those among them that `install` opened */
+    uint64_t owed;           /* to be preallocated at the first large request */
+
+    /* The resident bytes that the work has been shown to need: the most that arrays have
+     * covered at once, plus what was released to stay under it and then wanted again. */
+    uint64_t ceiling;
+    uint64_t sparse;     /* bit n: the last sampled zeros of 2^n bytes were barely touched */
+    uint64_t lone_frees; /* only some of them are sampled */
+
+    /* Python looks at the arena when a cycle ends with either of these reached. */
+    uint64_t attend_cycles, attend_peak;
+
+    struct Arena *older;                   /* among all arenas; never changes */
+    struct Arena *next_idle, **idle_link;  /* among a ledger's remnants, or the unused */
+} Arena;
+
+static inline void arena_lock(Arena *arena) { pthread_mutex_lock(&arena->lock); }
+static inline void arena_unlock(Arena *arena) { pthread_mutex_unlock(&arena->lock); }
+
+/* ---- Life and scopes (arena.c) ---- */
+
+extern _Atomic(Arena *) newest_arena;
+extern pthread_mutex_t registry_lock;
+
+/* NULL if out of memory. */
+Arena *arena_open(Ledger *ledger, Placement placement);
+/* Release all but the survivors' pages. No scope is open. */
+void arena_retire(Arena *arena);
+/* Reuse the arena if it is a remnant with nothing left. */
+void arena_recycle(Arena *arena);
+void arena_set_rules(Arena *arena, Rules rules, Habits habits);
+/* Count the survivors in a ledger's remnants towards limits, or stop. */
+void remnants_set_limited(Ledger *ledger, bool limited);
+/* Returns an errno value. */
+int arena_preallocate(Arena *arena, uint64_t size);
+
+/* Open a scope on the cycle of *tag, or on a new one if its stamp is 0. False if out of memory.
+ * *untended says that the deallocator has to be told. */
+bool arena_enter(Arena *arena, Tag *tag, bool standing, bool *untended);
+
+typedef struct {
+    Breach breach;
+    bool ended;   /* the cycle */
+    bool attend;  /* Python has something to learn or report */
+    bool release; /* the caller must call arena_release */
+    bool slow;    /* and that is worth dropping the GIL for */
+} Leaving;
+
+Leaving arena_leave(Arena *arena, Tag tag, bool standing);
+/* The deallocator could not be told after all. */
+void arena_untend(Arena *arena);
+/* Stop being tended, unless a scope is open or pages are idle. */
+bool arena_rest(Arena *arena);
+
+/* ---- Blocks (blocks.c) ---- */
+
+/* 0 on failure. If `dirty` is given the request is for zeros, and the caller must clear that
+ * span, for which it needs no lock. */
+uint64_t arena_allocate(Arena *arena, Tag tag, uint64_t size, Span *dirty);
+void arena_free(Segment *segment, uint64_t address);
+/* 0 on failure, with the old block intact. */
+uint64_t arena_reallocate(Segment *segment, uint64_t address, uint64_t size);
+/* Let a live block outlive its cycle. */
+void arena_exempt(Segment *segment, uint64_t address);
+/* Whether books_overdue counts a live block. */
+bool arena_is_overdue(Segment *segment, uint64_t address);
+
+/* ---- Spaces (space.c) ---- */
+
+/* A taken range, whose pages are not yet in use. NULL, with *error set, on failure. */
+Range *space_take(Arena *arena, SpaceKind kind, uint64_t size, int *error);
+void space_give(Segment *segment, Range *range, bool release);
+/* The block `freed` has become part of a free, unlisted range. */
+void space_settle(Segment *segment, Range *range, Span freed, bool release);
+void space_list(Segment *segment, Range *range);
+/* Put pages under an array, and release others to make up for fresh ones. Returns errno. */
+int space_use(Segment *segment, Span span);
+/* These pages were released. */
+void space_cool(Segment *segment, Span run);
+
+/* A segment for a preallocation, not yet in its arena. Needs no lock. */
+Segment *space_prepare(Arena *arena, Habits habits, uint64_t size, int *error);
+void space_add(Segment *segment);
+void space_remove(Segment *segment);
+
+#define EACH_SEGMENT(s, arena, kind)                                                               \
+    for (Segment *s = (arena)->spaces[kind].segments, *s##_next; s && (s##_next = s->next, true); \
+         s = s##_next)
+#define EACH_PAGED_SEGMENT(s, arena)                                                               \
+    for (SpaceKind s##_kind = SPACE_SMALL; s##_kind < SPACE_LONE; s##_kind++)                      \
+        EACH_SEGMENT(s, arena, s##_kind)
+
+/* ---- Giving pages back (release.c) ---- */
+
+/* Cached pages are shed from any arena to stay within these. */
+extern struct ProcessLimits {
+    _Atomic uint64_t resident, cached;
+} process_limits;
+
+static inline bool process_is_over_limits(void)
+{
+    return process_pages.resident > process_limits.resident ||
+           process_pages.cached > process_limits.cached;
+}
+
+void release_span(Segment *segment, Pick pick, Span span);
+/* Fresh pages are about to be touched in this space. */
+void release_for(Arena *arena, SpaceKind kind, Touch touch);
+void release_empty_segments(Arena *arena);
+
+/* Release every cached page. */
+void arena_release(Arena *arena);
+/* Release the preallocation too, and unmap what is empty. Returns the bytes that left RAM. */
+uint64_t arena_trim(Arena *arena);
+/* Age the idle pages, and release the ripe ones. */
+void arena_tick(Arena *arena);
+/* Get within process_limits, sparing `busy` as long as possible. Takes one lock at a time. */
+void arenas_shed(Arena *busy);
+void arenas_trim(void);
+
+/* ---- Forks (fork.c) ---- */
+
+/* Returns an errno value. */
+int fork_guard(void);
+/* Take back the segments that no child maps any more. */
+void fork_reclaim(Arena *arena);
+
+/* ---- Inspection (inspect.c) ---- */
+
+uint64_t arena_in_core(Arena *arena);
+/* What is wrong with the arena's records, or NULL. */
+const char *arena_check(Arena *arena);
+
+#endif

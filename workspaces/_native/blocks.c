@@ -1,0 +1,396 @@
+/* Allocation, free and resize. */
+#include <errno.h>
+#include <string.h>
+
+#include "slabs.h"
+
+/* From this size, dropping pages is no slower than clearing them, and keeps sparse arrays cheap.
+ * It is also where glibc starts to give every request a mapping of its own. */
+#define VAST (32 * MIB)
+#define COPY_STRIDE (4 * MIB)
+#define DENSITY_PROBES 8
+#define LONE_SAMPLING 16 /* one free in so many */
+
+typedef struct {
+    Segment *segment;
+    uint64_t address, size; /* the size as requested */
+    Tag tag;
+    Slab *slab; /* with `slot`; NULL for a large block */
+    uint32_t slot;
+    Range *range;
+} Block;
+
+static inline Block find(Segment *segment, uint64_t address)
+{
+    Block block = {.segment = segment, .address = address};
+    if (segment->space == SPACE_SMALL) {
+        block.slab = slab_of(segment, address);
+        block.slot = slab_slot(block.slab, address);
+        block.tag = block.slab->tags[block.slot];
+        block.size = block.tag.bytes;
+    } else {
+        block.range = segment_record(segment, address);
+        block.size = block.range->payload[0];
+        memcpy(&block.tag, &block.range->payload[1], sizeof(Tag));
+    }
+    return block;
+}
+
+static void label_range(Range *range, Tag tag, uint64_t size)
+{
+    range->payload[0] = size;
+    memcpy(&range->payload[1], &tag, sizeof tag);
+}
+
+static void relabel(const Block *block, Tag tag, uint64_t size)
+{
+    if (block->slab) {
+        tag.bytes = size;
+        block->slab->tags[block->slot] = tag;
+    } else {
+        label_range(block->range, tag, size);
+    }
+}
+
+static inline uint64_t padded(const Arena *arena, uint64_t size)
+{
+    return round_up(size + !size, arena->placement.alignment);
+}
+
+static uint64_t size_bit(uint64_t size) { return (uint64_t)1 << (63 - __builtin_clzll(size)); }
+
+/* ---- Placing ---- */
+
+/* Sparse zeros get a mapping of their own, as from malloc. In the large space they would drop
+ * warm pages to no purpose. */
+static uint64_t place_lone(Arena *arena, Tag tag, uint64_t size, int *error)
+{
+    Segment *segment = pool_take(arena, SPACE_LONE, &ram_backing, NULL, round_up(size, CHUNK), size, error);
+    if (!segment)
+        return 0;
+    uint64_t base = segment->mapping.base;
+    if (size >= arena->habits.huge_zeros_from)
+        pages_advise_huge(base + CHUNK, round_down(size - 1, CHUNK) - CHUNK, true);
+    segment->table->state = RANGE_TAKEN;
+    label_range(segment->table, tag, size);
+    space_add(segment);
+    return base;
+}
+
+/* Clear what may hold old bytes, except for the longest stretch, which is returned. */
+static Span clear_most(Segment *segment, Span block)
+{
+    Span rest = segment_around(segment, block), run, longest = {0, 0};
+    while (segment_next_run(segment, PICK_RESIDENT, &rest, &run)) {
+        run = (Span){larger(run.from, block.from), smaller(run.to, block.to)};
+        if (run.to - run.from > longest.to - longest.from) {
+            Span shorter = longest;
+            longest = run;
+            run = shorter;
+        }
+        if (run.from < run.to)
+            segment->backing->zero(run.from, run.to - run.from);
+    }
+    return longest;
+}
+
+/* The chunks under a span that may be huge: those it covers, and the last if nothing is on it. */
+static Span huge_chunks(const Segment *segment, Span span)
+{
+    Span last = {round_down(span.to, CHUNK), round_up(span.to, CHUNK)};
+    bool untouched = last.from >= span.from && !segment_count(segment, PICK_RESIDENT, last);
+    return (Span){round_up(span.from, CHUNK), untouched ? last.to : last.from};
+}
+
+static int cover(Segment *segment, Span span, bool huge)
+{
+    huge = huge && segment->backing->huge_pages && round_up(span.from, CHUNK) < span.to;
+    Span chunks = huge ? huge_chunks(segment, span) : (Span){0, 0};
+    int error = space_use(segment, span);
+    if (!error && huge)
+        segment_advise(segment, chunks);
+    return error;
+}
+
+static uint64_t place_large(Arena *arena, Tag tag, uint64_t size, Span *dirty, int *error)
+{
+    tag.zeroed = dirty && size >= VAST && arena->placement.backing == &ram_backing;
+    if (tag.zeroed && arena->sparse & size_bit(size))
+        return place_lone(arena, tag, size, error);
+    Range *range = space_take(arena, SPACE_LARGE, padded(arena, size), error);
+    if (!range)
+        return 0;
+    Segment *segment = pool_find(range->start);
+    Span span = {range->start, range_end(range)};
+    if (dirty) {
+        if (size >= VAST)
+            release_span(segment, PICK_IDLE, segment_inside(segment, span));
+        *dirty = clear_most(segment, (Span){span.from, span.from + size});
+    }
+    const Habits *habits = &arena->habits;
+    if ((*error = cover(segment, span, size >= (dirty ? habits->huge_zeros_from : habits->huge_from)))) {
+        space_give(segment, range, false);
+        return 0;
+    }
+    label_range(range, tag, size);
+    return range->start;
+}
+
+static inline uint64_t place(Arena *arena, Tag tag, uint64_t size, Span *dirty, int *error)
+{
+    uint64_t slot_size = padded(arena, size);
+    if (slot_size >= RANGE_MIN)
+        return place_large(arena, tag, size, dirty, error);
+    tag.bytes = size;
+    uint64_t address = slabs_take(arena, (uint32_t)slot_size, tag, error);
+    if (dirty)
+        *dirty = (Span){address, address + size};
+    return address;
+}
+
+/* Where idle pages take up address space or disk that the request needs, release them and try
+ * again. Drops the lock meanwhile; the request's charge keeps the arena from being reused. */
+static __attribute__((cold)) uint64_t place_again(Arena *arena, Tag tag, uint64_t size, Span *dirty,
+                                                  int *error)
+{
+    if (!arena->habits.frugal && !arena->placement.backing->commit)
+        return 0;
+    arena_unlock(arena);
+    arenas_trim();
+    arena_lock(arena);
+    if (dirty)
+        *dirty = (Span){0, 0};
+    return place(arena, tag, size, dirty, error);
+}
+
+static __attribute__((cold)) void note_failure(Arena *arena, Tag tag, uint64_t size, int error)
+{
+    books_note(&arena->books, tag,
+               (Breach){.outcome = size < ALWAYS_SERVED ? OUTCOME_SERVED : OUTCOME_REFUSED,
+                        .cause = CAUSE_SYSTEM,
+                        .error = error,
+                        .request = size,
+                        .usage = arena->books.live.bytes});
+}
+
+static inline bool admit(Arena *arena, Tag *tag, uint64_t size)
+{
+    if (size < RANGE_MAX)
+        return books_admit(&arena->books, tag, size);
+    note_failure(arena, *tag, size, ENOMEM);
+    return false;
+}
+
+/* Give an admitted request its memory, or take back its charge. */
+static inline uint64_t serve(Arena *arena, Tag tag, uint64_t size, Span *dirty)
+{
+    int error;
+    uint64_t address = place(arena, tag, size, dirty, &error);
+    if (!address && !(address = place_again(arena, tag, size, dirty, &error))) {
+        books_charge(&arena->books, tag, size, -1);
+        note_failure(arena, tag, size, error);
+    }
+    return address;
+}
+
+static inline void unlock_and_shed(Arena *arena)
+{
+    arena_unlock(arena);
+    if (process_is_over_limits())
+        arenas_shed(arena);
+}
+
+uint64_t arena_allocate(Arena *arena, Tag tag, uint64_t size, Span *dirty)
+{
+    arena_lock(arena);
+    uint64_t address = admit(arena, &tag, size) ? serve(arena, tag, size, dirty) : 0;
+    if (address) {
+        books_confirm(&arena->books, tag);
+        arena->books.allocations++;
+    }
+    unlock_and_shed(arena);
+    return address;
+}
+
+/* ---- Freeing ---- */
+
+static bool sample_is_sparse(Arena *arena, const Block *block)
+{
+    uint64_t page = segment_page(block->segment), present = 0;
+    for (uint64_t i = 0; i < DENSITY_PROBES; i++) {
+        uint64_t address = block->address + block->size / (2 * DENSITY_PROBES) * (2 * i + 1);
+        present += pages_in_core(round_down(address, page), page) != 0;
+    }
+    bool sparse = present <= DENSITY_PROBES / 2;
+    arena->sparse = sparse ? arena->sparse | size_bit(block->size) : arena->sparse & ~size_bit(block->size);
+    return sparse;
+}
+
+/* Pages that were never touched must not pass for a cache, nor for a preallocation. */
+static void give_sparse(Arena *arena, const Block *block)
+{
+    Segment *segment = block->segment;
+    Span rest = segment_inside(segment, (Span){block->address, range_end(block->range)}), run;
+    segment_vacate(segment, rest);
+    while (segment_next_run(segment, PICK_SPARE, &rest, &run))
+        segment->backing->populate(&segment->mapping, run.from, run.to - run.from);
+    space_give(segment, block->range, true);
+    arena->ceiling = smaller(arena->ceiling, arena->counts.resident - arena->counts.spare);
+}
+
+static void give_large(Arena *arena, const Block *block, bool release)
+{
+    if (block->segment->space == SPACE_LONE) {
+        if (block->tag.zeroed && ++arena->lone_frees % LONE_SAMPLING == 0)
+            sample_is_sparse(arena, block);
+        space_remove(block->segment);
+    } else if (block->tag.zeroed && sample_is_sparse(arena, block)) {
+        give_sparse(arena, block);
+    } else {
+        space_give(block->segment, block->range, release);
+    }
+}
+
+static inline void give(Arena *arena, const Block *block)
+{
+    if (block->slab) /* it has no pages of its own, even as an external spill */
+        slab_give(arena, block->slab, block->slot);
+    else
+        give_large(arena, block, arena->eager || block->tag.external);
+}
+
+void arena_free(Segment *segment, uint64_t address)
+{
+    Arena *arena = segment->arena;
+    arena_lock(arena);
+    Block block = find(segment, address);
+    books_charge(&arena->books, block.tag, block.size, -1);
+    give(arena, &block);
+    bool finished = arena->state == ARENA_REMNANT && books_are_empty(&arena->books);
+    unlock_and_shed(arena);
+    if (finished)
+        arena_recycle(arena);
+}
+
+/* ---- Resizing ---- */
+
+static bool resize_range(Arena *arena, const Block *block, uint64_t size)
+{
+    Segment *segment = block->segment;
+    Range *range = block->range;
+    uint64_t old_end = range_end(range), room = ranges_room(range);
+    if (size > room)
+        return false;
+    uint64_t end = range->start + (room - size < RANGE_MIN ? room : size);
+    if (end > old_end && cover(segment, (Span){old_end, end}, size >= arena->habits.huge_from))
+        return false;
+    Range *rest = ranges_resize(arena->spaces[SPACE_LARGE].ranges, range, size);
+    if (rest && end < old_end)
+        space_settle(segment, rest, (Span){end, old_end}, arena->eager || block->tag.external);
+    else if (rest)
+        space_list(segment, rest);
+    return true;
+}
+
+static bool resize_in_place(Arena *arena, const Block *block, uint64_t size)
+{
+    Segment *segment = block->segment;
+    size = padded(arena, size);
+    if (block->slab)
+        return size == block->slab->slot_size;
+    if (size < RANGE_MIN || segment->seal)
+        return false;
+    if (segment->space == SPACE_LARGE)
+        return resize_range(arena, block, size);
+    if (size > segment->mapping.size)
+        return false;
+    uint64_t kept = round_up(size, segment_page(segment));
+    pages_advise_huge(block->address + round_down(kept, CHUNK),
+                      segment->mapping.size - round_down(kept, CHUNK), false);
+    segment->backing->release(&segment->mapping, block->address + kept, segment->mapping.size - kept);
+    return true;
+}
+
+/* A vast block gives up its pages as they are copied, so that it is never in RAM twice. */
+static void copy_out(const Block *block, uint64_t to, uint64_t size)
+{
+    Segment *segment = block->segment;
+    for (uint64_t done = 0, step; done < size; done += step) {
+        uint64_t from = block->address + done;
+        step = smaller(round_down(from, CHUNK) + COPY_STRIDE - from, size - done);
+        memcpy((void *)(to + done), (void *)from, step);
+        if (size < VAST)
+            continue;
+        Span pages = segment_inside(segment, (Span){from, from + step});
+        if (segment->space == SPACE_LARGE) {
+            segment_vacate(segment, pages);
+            release_span(segment, PICK_CACHED, pages);
+        } else if (pages.from < pages.to) {
+            segment->backing->release(&segment->mapping, pages.from, pages.to - pages.from);
+        }
+    }
+}
+
+/* The old block is uncharged. Returns the new address, charged, or 0. */
+static uint64_t resize(Arena *arena, const Block *block, uint64_t size)
+{
+    Tag tag = block->tag;
+    tag.zeroed = false;
+    if (size > block->size) {
+        tag.spilled = tag.external = false;
+        if (!admit(arena, &tag, size))
+            return 0;
+    } else {
+        books_charge(&arena->books, tag, size, 1); /* no limit refuses a shrink */
+    }
+    uint64_t address = block->address;
+    if (resize_in_place(arena, block, size)) {
+        relabel(block, tag, size);
+    } else if ((address = serve(arena, tag, size, NULL))) {
+        copy_out(block, address, smaller(size, block->size));
+        Block old = *block;
+        old.tag.zeroed = false; /* its pages no longer tell how it was used */
+        give(arena, &old);
+    }
+    if (address)
+        books_confirm(&arena->books, tag);
+    return address;
+}
+
+uint64_t arena_reallocate(Segment *segment, uint64_t address, uint64_t size)
+{
+    Arena *arena = segment->arena;
+    arena_lock(arena);
+    Block block = find(segment, address);
+    books_charge(&arena->books, block.tag, block.size, -1);
+    uint64_t moved = resize(arena, &block, size);
+    if (!moved)
+        books_charge(&arena->books, block.tag, block.size, 1);
+    unlock_and_shed(arena);
+    return moved;
+}
+
+/* ---- Escapes ---- */
+
+void arena_exempt(Segment *segment, uint64_t address)
+{
+    Arena *arena = segment->arena;
+    arena_lock(arena);
+    Block block = find(segment, address);
+    books_charge(&arena->books, block.tag, block.size, -1);
+    block.tag.exempt = !block.tag.standing;
+    books_charge(&arena->books, block.tag, block.size, 1);
+    relabel(&block, block.tag, block.size);
+    arena_unlock(arena);
+}
+
+bool arena_is_overdue(Segment *segment, uint64_t address)
+{
+    Arena *arena = segment->arena;
+    arena_lock(arena);
+    Tag tag = find(segment, address).tag;
+    const Cycle *cycle = books_cycle(&arena->books, tag.stamp);
+    bool overdue = cycle && !cycle->scopes && cycle->due <= arena->books.cycles && !tag.exempt;
+    arena_unlock(arena);
+    return overdue;
+}

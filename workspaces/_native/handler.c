@@ -1,0 +1,117 @@
+/* NumPy's four callbacks.
+ *
+ * malloc and calloc come with the GIL. realloc may come without it, and free on any thread, with
+ * an exception pending or during shutdown: neither may touch Python. The size that NumPy gives to
+ * free is unreliable, and is not used.
+ *
+ * What no arena serves goes to the C library, not to NumPy's default handler, whose cache of
+ * small blocks relies on the GIL and on that size.
+ */
+#include "binding.h"
+
+#define CLEARED_WITHOUT_GIL (MIB / 2)
+
+Habits ordinary_habits = {.huge_from = NO_LIMIT, .huge_zeros_from = NO_LIMIT};
+
+static Lane *idle_lanes;
+
+static void *from_libc(size_t size, bool zeroed)
+{
+    void *block = zeroed ? calloc(size + !size, 1) : malloc(size + !size);
+    if (block && size >= (zeroed ? ordinary_habits.huge_zeros_from : ordinary_habits.huge_from))
+        pages_advise_huge((uint64_t)block, size, true);
+    return block;
+}
+
+static void clear(Span span)
+{
+    if (span.to - span.from < CLEARED_WITHOUT_GIL) {
+        if (span.from < span.to)
+            memset((void *)span.from, 0, span.to - span.from);
+        return;
+    }
+    Py_BEGIN_ALLOW_THREADS /* as NumPy does around its own calloc */
+    memset((void *)span.from, 0, span.to - span.from);
+    Py_END_ALLOW_THREADS
+}
+
+static inline void *allocate(Lane *lane, size_t size, bool zeroed)
+{
+    Scope *scope = first_active(lane->scope);
+    ArenaObject *arena = scope ? scope->arena : NULL;
+    bool watched = watch_all || (arena && arena->watched);
+    Span dirty = {0, 0};
+    void *block = NULL;
+    if (arena)
+        block = (void *)arena_allocate(arena->arena, scope->tag, size, zeroed ? &dirty : NULL);
+    if (block && zeroed)
+        clear(dirty);
+    /* A tiny request fails only on a full disk or the like, which the scope's exit reports. */
+    if (!block && (!arena || size < ALWAYS_SERVED))
+        block = from_libc(size, zeroed);
+    if (block && watched)
+        watch_made((uint64_t)block, size);
+    return block;
+}
+
+static void *on_malloc(void *lane, size_t size) { return allocate(lane, size, false); }
+
+static void *on_calloc(void *lane, size_t count, size_t each)
+{
+    size_t size;
+    return __builtin_mul_overflow(count, each, &size) ? NULL : allocate(lane, size, true);
+}
+
+static void *on_realloc(void *lane, void *block, size_t size)
+{
+    (void)lane;
+    /* Unwatched first: once the block has moved, its old address may be another array's. */
+    Watched entry;
+    bool watched = block && watched_count && watch_remove((uint64_t)block, &entry);
+    Segment *segment = pool_find((uint64_t)block);
+    void *moved = segment ? (void *)arena_reallocate(segment, (uint64_t)block, size)
+                          : realloc(block, size + !size);
+    if (watched)
+        watch_restore(moved ? (Watched){(uint64_t)moved, size, entry.site} : entry);
+    return moved;
+}
+
+static void on_free(void *lane, void *block, size_t size)
+{
+    (void)lane, (void)size;
+    if (!block)
+        return;
+    if (watched_count)
+        watch_remove((uint64_t)block, &(Watched){0});
+    Segment *segment = pool_find((uint64_t)block);
+    if (segment)
+        arena_free(segment, (uint64_t)block);
+    else
+        free(block);
+}
+
+Lane *lane_take(Scope *scope)
+{
+    Lane *lane = idle_lanes;
+    if (lane) {
+        idle_lanes = lane->next;
+    } else {
+        if (!(lane = malloc(sizeof *lane)))
+            return (Lane *)PyErr_NoMemory();
+        lane->handler = (PyDataMem_Handler){
+            "workspaces", 1, {lane, on_malloc, on_calloc, on_realloc, on_free}};
+        if (!(lane->capsule = PyCapsule_New(&lane->handler, "mem_handler", NULL))) {
+            free(lane);
+            return NULL;
+        }
+    }
+    lane->scope = scope;
+    return lane;
+}
+
+void lane_return(Lane *lane)
+{
+    lane->scope = NULL;
+    lane->next = idle_lanes;
+    idle_lanes = lane;
+}

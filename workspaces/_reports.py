@@ -1,0 +1,104 @@
+"""What is said when a request meets a limit, or arrays escape."""
+
+import errno
+import gc
+import logging
+import os
+import warnings
+from typing import NamedTuple
+
+from . import _sites
+from ._errors import EscapeError, EscapeWarning, WorkspaceMemoryError
+from ._native import core
+from .config import OnEscape, format_size
+
+log = logging.getLogger("workspaces")
+
+_SITES_SHOWN = 5
+_LIMITS = {
+    core.CAUSE_WORKSPACE: "its memory_limit is {limit}, and it held {usage}",
+    core.CAUSE_PROCESS: "the process's memory_limit is {limit}, and all workspaces held {usage}",
+    core.CAUSE_REQUEST: "max_single_allocation is {limit}",
+    core.CAUSE_CAPACITY: "spill is 'fail', its capacity is {limit}, and it held {usage}",
+}
+
+
+class Breach(NamedTuple):
+    outcome: int
+    cause: int
+    errno: int
+    request: int
+    usage: int
+    limit: int
+
+
+def exact(size: int) -> str:
+    return f"{format_size(size)} ({size:,} bytes)" if size >= 1024 else format_size(size)
+
+
+def system_cause(code: int, directory: str | None) -> str:
+    if directory is None:
+        return f"the system has no memory for it ({os.strerror(code)})"
+    hint = "no room" if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "no file"
+    return f"there is {hint} for it in {directory!r} ({os.strerror(code)})"
+
+
+def log_breach(id: str, directory: str | None, breach: Breach) -> str:
+    """Log a breach, and return the text."""
+    if breach.cause in _LIMITS:
+        cause = _LIMITS[breach.cause].format(limit=exact(breach.limit), usage=exact(breach.usage))
+    else:
+        cause = system_cause(breach.errno, directory)
+    if breach.outcome == core.OUTCOME_TINY:
+        event = "was taken over a limit by requests under 4 KiB, which are always served"
+    elif breach.outcome == core.OUTCOME_REFUSED:
+        event = f"refused a request for {exact(breach.request)}"
+    else:
+        event = f"served a request for {exact(breach.request)} that it should not have"
+    text = f"Workspace {id!r} {event}: {cause}."
+    # What the system refuses in RAM it would refuse outside too, and NumPy's error says it all.
+    ordinary = breach.cause not in _LIMITS and directory is None
+    log.log(logging.DEBUG if ordinary else logging.WARNING, "%s", text)
+    return text
+
+
+def report_breach(
+    id: str, directory: str | None, breach: Breach, error: BaseException | None
+) -> None:
+    """Explain the error that is leaving the scope, or raise one if the request was served."""
+    text = log_breach(id, directory, breach)
+    served = breach.outcome != core.OUTCOME_REFUSED
+    if error is None:
+        if served:
+            raise WorkspaceMemoryError(text)
+    elif served or isinstance(error, MemoryError):
+        error.add_note(text)
+
+
+def find_escapes(id: str, arena: core.Arena, retain_cycles: int) -> str | None:
+    """Describe the arrays that are escaping now, if any."""
+    if not arena.overdue()[0]:
+        return None
+    gc.collect()  # An array that only garbage refers to has not escaped.
+    arrays, size = arena.overdue()
+    if not arrays:
+        return None
+    sites = _sites.live_sites(arena)
+    lines = [f"  {site}" for site in sites[:_SITES_SHOWN]]
+    if len(sites) > _SITES_SHOWN:
+        lines.append(f"  and {len(sites) - _SITES_SHOWN} more lines")
+    span = f"their cycle and {retain_cycles} more" if retain_cycles else "their cycle"
+    return "\n".join(
+        [
+            f"Workspace {id!r}: {_sites.count_arrays(arrays, size)}, outlived {span}. Made at:",
+            *lines,
+            "They are still valid. Delete them in the block, keep a detach()ed copy instead, or"
+            " raise retain_cycles: a loop's own locals need 1.",
+        ]
+    )
+
+
+def report_escapes(text: str, on_escape: OnEscape) -> None:
+    if on_escape is OnEscape.RAISE:
+        raise EscapeError(text)
+    warnings.warn(text, EscapeWarning, stacklevel=3)

@@ -1,0 +1,63 @@
+"""Watching the arrays that a stretch of code makes, in a workspace or not."""
+
+import contextlib
+import struct
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from . import _sites
+from ._errors import WorkspaceMemoryError
+from ._native import core
+
+
+class Event(NamedTuple):
+    """An array was made or freed. A resize is a free and then a make."""
+
+    address: int
+    size: int
+    made: bool
+
+
+class _Watched(core.Door):
+    """Ordinary memory is out of sight, so it is routed through our handler."""
+
+    def _target(self) -> int:
+        scope = core.innermost()
+        return core.UNCHANGED if scope is not None and scope.arena is not None else core.WATCHED
+
+
+@contextlib.contextmanager
+def watching(*, logging: bool = False) -> Iterator[int]:
+    """Record the sites of this context's arrays, and of those in any workspace.
+
+    Yields the position in the log of events, which is kept only if ``logging``.
+    """
+    _sites.prepare()
+    position = core.watch(1, logging)
+    try:
+        with _Watched():
+            yield position
+    finally:
+        core.watch(-1, logging)
+
+
+@contextlib.contextmanager
+def trace() -> Iterator[list[Event]]:
+    """Log this thread's new arrays, and their frees by any thread. The list fills at exit."""
+    events: list[Event] = []
+    thread, lost = threading.get_ident(), core.lost_count()
+    with watching(logging=True) as position:
+        try:
+            yield events
+        finally:
+            log = memoryview(core.logged_events())[position * struct.calcsize("3Q") :]
+            sizes: dict[int, int] = {}
+            for address, size, maker in struct.iter_unpack("3Q", log):
+                if size and maker == thread:
+                    sizes[address] = size
+                    events.append(Event(address, size, made=True))
+                elif not size and address in sizes:
+                    events.append(Event(address, sizes.pop(address), made=False))
+    if core.lost_count() != lost:
+        raise WorkspaceMemoryError("There was no memory left to record every array.")
