@@ -128,7 +128,7 @@ class Results:
             for name, ratio in self.overheads.items()
         ]
 
-    def equality(self) -> Figure:
+    def equality(self) -> list[Figure]:
         differing = [
             f"{loop} under {who}"
             for loop, results in self.loops.items()
@@ -136,7 +136,8 @@ class Results:
             if result.digest != results[STOCK].digest
         ]
         where = f" ({', '.join(differing)})" if differing else ""
-        return Figure(f"Results unlike {STOCK}'s{where}", len(differing), at_most=0, unit="")
+        figure = Figure(f"Results unlike {STOCK}'s{where}", len(differing), at_most=0, unit="")
+        return [figure] if self.loops else []
 
     def sheets(self) -> list[Sheet]:
         if not self.loops:

@@ -19,7 +19,7 @@ NAMES = [*LOOPS, *OVERHEADS]
 
 def judge(results: Results, scale: float) -> list[Figure]:
     if OURS not in results.contestants:
-        return [results.equality()]
+        return results.equality()
     figures = []
     # A mean over loops repeats to about 5%, which is what "unchanged by limits" can mean.
     for who, against, at_least in [(OURS, NEVER_TRIM, 0.97), (LIMITED, OURS, 0.95)]:
@@ -36,7 +36,7 @@ def judge(results: Results, scale: float) -> list[Figure]:
         *figures,
         *results.largest_peak(1.25),
         *results.overhead_figures({"scope": 2, "live-arrays": 1.5, "import": 0.25}),
-        results.equality(),
+        *results.equality(),
     ]
 
 
@@ -59,6 +59,8 @@ def main(
 ) -> None:
     if json_file and not json_file.parent.is_dir():
         raise click.BadParameter(f"{json_file.parent} is not a directory", param_hint="--json")
+    if OURS not in contestants and LOOPS.keys().isdisjoint(names):
+        raise click.UsageError(f"The overheads are those of {OURS}: add -c {OURS}")
     effort, results = Effort(rounds, stretch, scale), Results(contestants)
     results.measure(names, effort)
     for sheet in results.sheets():

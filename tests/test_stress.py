@@ -1,0 +1,147 @@
+"""The scripts in stress/, run small. Their timings mean nothing here, and are not judged."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+import workspaces
+
+STRESS = Path(__file__).parents[1] / "stress"
+BRIEF = ["--scale", "0.01", "--rounds", "1", "--stretch", "0.001"]
+
+
+def run(script, *args):
+    environment = {"PYTHONPATH": str(Path(workspaces.__file__).parents[1]), "COLUMNS": "200"}
+    return subprocess.run(
+        [sys.executable, STRESS / f"{script}.py", *args],
+        capture_output=True,
+        text=True,
+        env=os.environ | environment,
+        timeout=300,
+    )
+
+
+def verdicts(done, word):
+    """Return whether each target with this word in its name was met."""
+    found = re.findall(rf"^.*{word}.* (met|MISSED) *$", done.stdout, re.M)
+    return [verdict == "met" for verdict in found]
+
+
+def saved(done, path):
+    """Return a benchmark's JSON, once its exit status is seen to follow its figures."""
+    assert path.exists(), done.stderr
+    document = json.loads(path.read_text())
+    assert done.returncode == (0 if all(f["met"] for f in document["figures"]) else 1)
+    assert "Traceback" not in done.stderr
+    return document
+
+
+@pytest.fixture
+def importable(monkeypatch):
+    monkeypatch.syspath_prepend(STRESS)
+
+
+@pytest.mark.parametrize(
+    ("script", "args", "word", "loops"),
+    [
+        ("leak_destroy", ["--size", "64 MiB", "--cycles", "3"], "left after destroy", 2),
+        ("leak_endless", ["--size", "64 KiB", "--cycles", "1000"], "growth", 6),
+        ("leak_bursts", ["--scale", "0.15", "--idle", "0.2"], ": held", 4),
+    ],
+    ids=["destroy", "endless", "bursts"],
+)
+def test_a_leak_loop_passes_until_a_leak_is_planted(script, args, word, loops):
+    with ThreadPoolExecutor() as pool:
+        clean, planted = pool.map(lambda extra: run(script, *args, *extra), [[], ["--plant"]])
+    assert clean.returncode == 0, clean.stdout + clean.stderr
+    assert verdicts(clean, word) == [True] * loops
+    assert planted.returncode == 1
+    assert verdicts(planted, word) == [False] * loops, planted.stdout + planted.stderr
+
+
+def test_speed_reports_every_figure(tmp_path):
+    path = tmp_path / "speed.json"
+    names = ["two-threads", "sparse-zeros", "scope", "live-arrays", "import"]
+    contestants = ["-c", "never-trim", "-c", "workspaces", "-c", "limited"]
+    document = saved(run("speed", *names, *contestants, *BRIEF, "--json", path), path)
+    assert list(document["results"]["loops"]) == names[:2]
+    assert len(document["figures"]) == 10
+    assert document["figures"][-1]["value"] == 0
+
+
+def test_the_race_writes_its_table_and_picture(tmp_path):
+    names = ["mlp", "burst-100kB"]
+    done = run("race", *names, *BRIEF, "--wait", "0", "--output", tmp_path)
+    document = saved(done, tmp_path / "race.json")
+    for peer in ("tcmalloc", "mimalloc", "jemalloc"):
+        assert (peer in document["results"]["contestants"]) != (f"Skipping {peer}" in done.stderr)
+    table = (tmp_path / "race.md").read_text(encoding="utf-8")
+    assert all(f"\n| {name} |" in table for name in names)
+    assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_levels_shows_each_level():
+    done = run("levels", "--scale", "0.05", "--rounds", "1", "--pause", "0", "--wait", "0")
+    assert done.returncode == 0, done.stdout + done.stderr
+    rows = re.findall(r"^ *(\w+) +\d+ +[\d.]+x", done.stdout, re.M)
+    assert rows == ["glibc", "immediate", "urgent", "reasonable", "peaceful"]
+
+
+@pytest.mark.usefixtures("importable")
+def test_every_loop_gives_the_same_bytes_in_a_workspace():
+    from _contestants import CONTESTANTS, OURS, STOCK
+    from _loops import LOOPS
+    from _runner import Runner
+
+    def digest(who, name):
+        runner = Runner(CONTESTANTS[who], name, scale=0.01)
+        runner.run(3)
+        return runner.digest()
+
+    try:
+        plain, ours = ({name: digest(who, name) for name in LOOPS} for who in (STOCK, OURS))
+    finally:
+        workspaces.destroy_all(all_threads=True)
+    assert ours == plain
+    assert len(set(plain.values())) == len(LOOPS)
+
+
+@pytest.mark.usefixtures("importable")
+def test_the_speed_verdict_follows_scripted_readings():
+    from _method import Result
+    from _results import Results
+    from speed import judge
+
+    def loop(ours, peak=100, digest="same"):
+        # The machine is ten times slower in the second round, and stalls us in the third.
+        return {
+            "glibc": Result([2, 20, 2], 0, 0, 100, "same"),
+            "never-trim": Result([1, 10, 1], 0, 0, 100, "same"),
+            "workspaces": Result([ours, 10 * ours, 99], 0, 0, peak, digest),
+        }
+
+    loops = {"mlp": loop(0.25), "sort": loop(1, peak=130), "pandas": loop(4, digest="other")}
+    figures = judge(Results(list(loops["mlp"]), loops), scale=1)
+    assert [(figure.name, figure.value, figure.met) for figure in figures] == [
+        ("Geometric mean (workspaces, against never-trim)", pytest.approx(2), True),
+        ("Slowest loop (pandas, against glibc)", 0.5, False),
+        ("Largest peak RSS (sort, against glibc)", 1.3, False),
+        ("Results unlike glibc's (pandas under workspaces)", 1, False),
+    ]
+
+
+@pytest.mark.usefixtures("importable")
+def test_a_peer_that_cannot_be_loaded_is_named_and_skipped(monkeypatch, capsys):
+    from _contestants import CONTESTANTS, Contestant
+    from _results import installed
+
+    absent = Contestant("absent", library="libabsent.so.1", debian_package="libabsent1")
+    monkeypatch.setitem(CONTESTANTS, "absent", absent)
+    assert installed(["glibc", "absent"]) == ["glibc"]
+    assert "apt install libabsent1" in capsys.readouterr().err
