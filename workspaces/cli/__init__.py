@@ -12,6 +12,7 @@ from .._errors import WorkspaceError
 # Each of these modules defines a click command called `command`, and is imported only when needed.
 _MODULES = {
     "config": "._config",
+    "demo": "._demo",
 }
 
 
