@@ -1,9 +1,12 @@
-"""The C extension. Everything else about the build is in pyproject.toml."""
+"""The C extensions. Everything else about the build is in pyproject.toml."""
 
 from glob import glob
 
 import numpy
 from setuptools import Extension, setup
+
+LIMITED_API = ("Py_LIMITED_API", "0x030B0000")
+FLAGS = ("-std=c11", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fvisibility=hidden")
 
 core = Extension(
     "workspaces._native._core",
@@ -11,16 +14,22 @@ core = Extension(
     depends=sorted(glob("workspaces/_native/*.h")),
     define_macros=[
         ("_GNU_SOURCE", None),
-        ("Py_LIMITED_API", "0x030B0000"),
+        LIMITED_API,
         ("NPY_NO_DEPRECATED_API", "NPY_1_22_API_VERSION"),
         ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),  # the first with data-memory handlers
     ],
-    extra_compile_args=[
-        *("-std=c11", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fvisibility=hidden", "-pthread"),
-        *("-isystem", numpy.get_include()),
-    ],
+    extra_compile_args=[*FLAGS, "-pthread", "-isystem", numpy.get_include()],
     extra_link_args=["-pthread"],
     py_limited_api=True,
 )
 
-setup(ext_modules=[core], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+packing = Extension(
+    "workspaces._native._packing",
+    sources=sorted(glob("workspaces/_native/packing/*.c")),
+    depends=["workspaces/_native/packing/packing.h"],
+    define_macros=[LIMITED_API],
+    extra_compile_args=[*FLAGS],
+    py_limited_api=True,
+)
+
+setup(ext_modules=[core, packing], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,0 +1,34 @@
+"""The check that every plan passes before it is returned. It trusts nothing the planner made."""
+
+import numpy as np
+
+from .._native import _packing
+from ._buffers import Ints
+
+
+def find_fault(
+    start: Ints, end: Ints, size: Ints, offset: Ints, total: int, alignment: int
+) -> str | None:
+    """Return what is wrong with these offsets, if anything."""
+    top = offset + size
+    for wrong, complaint in (
+        ((offset < 0) | (top > total), f"lies outside the plan's {total} bytes"),
+        (offset % alignment != 0, f"is not aligned to {alignment}"),
+    ):
+        if wrong.any():
+            return f"buffer {wrong.argmax()} {complaint}"
+
+    solid = np.flatnonzero(size)
+    count = len(solid)
+    # The sort is stable, so what ends at some time is gone before anything starts at that time.
+    events = np.argsort(np.concatenate([end[solid], start[solid]]), kind="stable")
+    events = np.where(events < count, ~events, events - count)
+    _, points = np.unique(np.concatenate([offset[solid], top[solid]]), return_inverse=True)
+    found, culprit = _packing.find_clash(events, points[:count], points[count:])
+    if not found:
+        return None
+    b = solid[culprit]
+    others = (start < end[b]) & (start[b] < end) & (offset < top[b]) & (offset[b] < top)
+    others &= size > 0
+    others[b] = False
+    return f"buffers {others.argmax()} and {b} overlap while both are alive"
