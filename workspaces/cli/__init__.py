@@ -13,6 +13,7 @@ from .._errors import WorkspaceError
 _MODULES = {
     "config": "._config",
     "demo": "._demo",
+    "plan": "._plan",
 }
 
 

@@ -1,0 +1,101 @@
+"""``workspaces plan``: pack the buffers of a CSV file."""
+
+import contextlib
+import importlib.util
+import math
+import os
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from ..config import format_size
+from ..planning import plan
+from ..planning._table import format_table, read_table
+
+_PICTURES = (".png", ".svg", ".pdf")
+_TARGET = click.Path(dir_okay=False, writable=True, path_type=Path)
+
+
+@click.command("plan", context_settings={"show_default": True})
+@click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
+@click.option("--output", "-o", type=_TARGET, help="Write the rows with their offsets; - prints.")
+@click.option("--plot", type=_TARGET, help="Draw the packing as .png, .svg or .pdf.")
+@click.option("--seconds", type=click.FloatRange(0), default=3.0, help="The longest search.")
+@click.option("--alignment", type=click.IntRange(1), default=1, help="Offsets are multiples of it.")
+@click.option("--seed", type=click.IntRange(0), help="Give the same plan on every run.")
+def command(
+    file: Path,
+    output: Path | None,
+    plot: Path | None,
+    seconds: float,
+    alignment: int,
+    seed: int | None,
+) -> None:
+    """Pack the buffers of a CSV file into little memory.
+
+    FILE has the columns id, lower, upper and size. A buffer is alive while lower <= t < upper.
+    """
+    printing = output == Path("-")
+    _check_targets(file, [path for path in (None if printing else output, plot) if path], plot)
+    with _naming(file):
+        table = read_table(file)
+    alignment = math.lcm(alignment, table.alignment)
+    found = plan(table.buffers, alignment=alignment, seconds=seconds, seed=seed)
+
+    if printing:
+        click.echo(format_table(table, found), nl=False)
+    elif output:
+        _save(output, format_table(table, found))
+    if plot:
+        from ..planning._picture import draw
+
+        _save(plot, draw(table, found, plot.suffix[1:].lower()))
+    summary = (
+        f"buffers      {len(table.buffers)}\n"
+        f"size         {found.size} ({format_size(found.size)})\n"
+        f"lower bound  {found.lower_bound} ({format_size(found.lower_bound)})\n"
+        f"efficiency   {math.floor(1000 * found.efficiency) / 10}%"
+    )
+    click.echo(summary, err=printing)
+
+
+def _check_targets(file: Path, targets: list[Path], plot: Path | None) -> None:
+    """Complain before the search, and not after it."""
+    taken = {os.path.realpath(file)}
+    for target in targets:
+        if os.path.realpath(target) in taken:
+            raise click.UsageError(f"{target} is named twice, and would be overwritten.")
+        taken.add(os.path.realpath(target))
+        if not target.parent.is_dir():
+            raise click.UsageError(f"Cannot write {target}: there is no folder {target.parent}.")
+    if plot and plot.suffix.lower() not in _PICTURES:
+        raise click.UsageError(f"The name for --plot must end in one of {', '.join(_PICTURES)}.")
+    if plot and not importlib.util.find_spec("matplotlib"):
+        raise click.UsageError("--plot needs matplotlib: pip install 'numpy-workspaces[plot]'")
+
+
+def _save(path: Path, content: bytes) -> None:
+    """Write a file so that a failure leaves the old one whole."""
+    with _naming(path):
+        if path.exists() and not path.is_file():
+            path.write_bytes(content)
+            return
+        target = path.resolve()
+        draft = target.with_name(f".workspaces-{os.urandom(8).hex()}")
+        try:
+            draft.write_bytes(content)
+            if target.exists():
+                shutil.copymode(target, draft)
+            draft.replace(target)
+        finally:
+            draft.unlink(missing_ok=True)
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise click.ClickException(f"{path}: {error.strerror}") from None
