@@ -1,0 +1,165 @@
+"""``SwapDevice``: a nameless file of fixed size that stays out of the page cache."""
+
+import contextlib
+import errno
+import fcntl
+import logging
+import os
+import shutil
+import tempfile
+import threading
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import psutil
+from numpy.typing import NDArray
+
+from .._errors import WorkspaceError
+from ..config import format_size, parse_size
+from ..planning import PlanningError, PoolError
+from ..planning._buffers import whole
+
+# Direct I/O wants addresses, offsets and lengths that are multiples of the disk's block.
+BLOCK = 4096
+# The most that passes through the page cache at a time where direct I/O is not possible.
+_CACHED_CHUNK = 2**21
+
+Directory = str | os.PathLike[str] | None
+Bytes = NDArray[Any] | bytes | bytearray | memoryview
+
+_log = logging.getLogger("workspaces")
+
+
+class SwapError(WorkspaceError, OSError):
+    """The swap file could not be made, read or written. ``errno`` has the system's reason."""
+
+    __module__ = "workspaces.swap"
+
+
+class SwapDevice:
+    """``size`` bytes of disk in ``directory``, reserved now, that read as zeros until written.
+
+    The file has no name, so it is gone when it is closed or the process dies. Threads may share
+    the device. Transfers are fastest when address, offset and length are multiples of 4096.
+    """
+
+    def __init__(self, size: int | str, directory: Directory = None) -> None:
+        self._size = parse_size(size)
+        self._directory = _choose(directory)
+        self._owner = os.getpid()
+        # Held for a whole transfer: O_DIRECT is one flag for all, and close must not free the
+        # descriptor's number for another file while a transfer still uses it.
+        self._lock = threading.Lock()
+        self._can_be_direct = True
+        try:
+            with contextlib.ExitStack() as undo:
+                self._file = undo.enter_context(
+                    tempfile.TemporaryFile(buffering=0, dir=self._directory)
+                )
+                self._reserve()
+                undo.pop_all()
+        except OSError as error:
+            raise self._failure(f"make a swap file of {format_size(self._size)}", error) from error
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def read(self, offset: int, out: Bytes) -> None:
+        """Fill ``out``, a contiguous array or buffer, with the bytes from ``offset`` on."""
+        memory = _as_bytes(out)
+        if not memory.flags.writeable:
+            raise PlanningError("Cannot read into a buffer that is read-only.")
+        self._transfer(offset, memory, writing=False)
+
+    def write(self, offset: int, data: Bytes) -> None:
+        """Store ``data``, a contiguous array or buffer, from ``offset`` on."""
+        self._transfer(offset, _as_bytes(data), writing=True)
+
+    def close(self) -> None:
+        # In a forked child the lock may be held by a thread that did not come along.
+        with self._lock if os.getpid() == self._owner else contextlib.nullcontext():
+            self._file.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _reserve(self) -> None:
+        # Asked first, because a reservation that fails fills the disk for a moment.
+        free = shutil.disk_usage(self._directory).free
+        if self._size > free:
+            raise OSError(errno.ENOSPC, f"only {format_size(free)} of disk is free")
+        if self._size:
+            os.posix_fallocate(self._file.fileno(), 0, self._size)
+        os.posix_fadvise(self._file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+
+    def _transfer(self, offset: int, memory: NDArray[np.uint8], *, writing: bool) -> None:
+        offset = whole("offset", offset, 0)
+        action = f"{'write' if writing else 'read'} {len(memory)} bytes at offset {offset}"
+        if offset + len(memory) > self._size:
+            raise PlanningError(f"Cannot {action}: the swap file has {self._size} bytes.")
+        if os.getpid() != self._owner:
+            raise PoolError(f"Cannot {action}: the swap file belongs to the parent process.")
+        with self._lock:
+            if self._file.closed:
+                raise PoolError(f"Cannot {action}: the swap file is closed.")
+            try:
+                done = 0
+                while done < len(memory):
+                    done += self._transfer_some(offset + done, memory[done:], writing)
+            except OSError as error:
+                raise self._failure(f"{action} of the swap file", error) from error
+
+    def _transfer_some(self, offset: int, memory: NDArray[np.uint8], writing: bool) -> int:
+        descriptor = self._file.fileno()
+        aligned = len(memory) >= BLOCK and not (offset | memory.ctypes.data) % BLOCK
+        direct = self._can_be_direct and aligned
+        piece = memory[: len(memory) // BLOCK * BLOCK if direct else _CACHED_CHUNK]
+        try:
+            fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT if direct else 0)
+            count = (os.pwritev if writing else os.preadv)(descriptor, [piece.data], offset)
+        except OSError as error:
+            if not direct or error.errno != errno.EINVAL:
+                raise
+            self._can_be_direct = False  # not on this file system
+            return 0
+        if not count:
+            raise OSError(errno.EIO, f"no bytes were transferred at offset {offset}")
+        if not direct:
+            if writing:
+                # A failed write-back shows only here, and dirty pages cannot be dropped.
+                os.fdatasync(descriptor)
+            os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)
+        return count
+
+    def _failure(self, action: str, error: OSError) -> SwapError:
+        reason = error.strerror or str(error)
+        return SwapError(error.errno, f"Cannot {action} in {self._directory}: {reason}")
+
+
+def _as_bytes(buffer: Bytes) -> NDArray[np.uint8]:
+    array = buffer if isinstance(buffer, np.ndarray) else np.asarray(memoryview(buffer))
+    if array.dtype.hasobject or not array.flags.c_contiguous:
+        raise PlanningError("A swap file takes only C-contiguous buffers without Python objects.")
+    return np.asarray(array).reshape(-1).view(np.uint8)
+
+
+def _choose(directory: Directory) -> str:
+    if directory is not None:
+        chosen = os.path.abspath(os.path.expanduser(directory))
+    elif _is_in_ram(chosen := tempfile.gettempdir()) and os.access("/var/tmp", os.W_OK):
+        chosen = "/var/tmp"
+    if _is_in_ram(chosen):
+        _log.warning("%s is held in RAM, so a swap file there saves no memory.", chosen)
+    return chosen
+
+
+def _is_in_ram(directory: str) -> bool:
+    kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    path = Path(os.path.realpath(directory))
+    kind = next((kinds[place] for place in (path, *path.parents) if place in kinds), None)
+    return kind in ("tmpfs", "ramfs")

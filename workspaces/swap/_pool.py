@@ -1,0 +1,119 @@
+"""``SwapPool``: a ``MemoryPool`` that keeps only a budget's worth in RAM."""
+
+import contextlib
+import os
+
+from .._errors import ConfigurationError
+from ..config import format_size
+from ..config._values import parse_limit
+from ..planning import MemoryPool, PlanningError, PoolError
+from ..planning._buffers import whole
+from ..planning._pool import Layout
+from ..planning._schedule import Life, Policy, Position, Schedule
+from ._cache import Cache
+from ._device import BLOCK, Directory, SwapDevice
+
+
+class SwapPool(MemoryPool):
+    """A pool that keeps at most ``budget`` bytes of arrays in RAM, and the rest in a file.
+
+    The arrays of the next ``lookahead`` steps are loaded in the background, as far as the budget
+    allows. The file is made in ``directory``; ``size``, ``lower_bound`` and ``efficiency`` describe
+    it. The default policy is ``always_synced``.
+    """
+
+    _default_policy = Policy.ALWAYS_SYNCED
+
+    def __init__(
+        self,
+        budget: int | str,
+        lookahead: int = 2,
+        directory: Directory = None,
+        *,
+        seconds: float = 1.0,
+    ) -> None:
+        super().__init__(seconds=seconds)
+        try:
+            limit = parse_limit(budget)
+        except ConfigurationError as error:
+            raise PlanningError(f"budget = {error}") from None
+        if limit is None:
+            raise PlanningError("A SwapPool needs a budget. Without one, use a MemoryPool.")
+        self._budget = int(limit)
+        self._lookahead = whole("lookahead", lookahead, 0)
+        self._directory = directory
+        self._cache: Cache | None = None  # of the latest opening, kept for its counters
+        self._opener = 0
+
+    @property
+    def budget(self) -> int:
+        return self._budget
+
+    @property
+    def resident_bytes(self) -> int:
+        """The bytes of the arrays that are in RAM or on their way there."""
+        return self._cache.resident_bytes if self._cache else 0
+
+    @property
+    def bytes_read(self) -> int:
+        """The array bytes read from the file since the pool was last opened."""
+        return self._cache.frames.bytes_read if self._cache else 0
+
+    @property
+    def bytes_written(self) -> int:
+        """The array bytes written to the file since the pool was last opened."""
+        return self._cache.frames.bytes_written if self._cache else 0
+
+    @property
+    def seconds_stalled(self) -> float:
+        """The time that steps waited for their arrays since the pool was last opened."""
+        return self._cache.seconds_stalled if self._cache else 0.0
+
+    def flush(self) -> None:
+        """Save what has changed and give the RAM back. Call it between steps; nothing is lost."""
+        with self._lock():
+            self._between_steps("flush")
+            assert self._cache
+            self._cache.flush()
+
+    def __exit__(self, kind: type[BaseException] | None, *rest: object) -> None:
+        if self._cache and self._is_inherited():
+            self._cache.abandon()
+        else:
+            super().__exit__(kind, *rest)
+
+    def _is_inherited(self) -> bool:
+        return self._session is not None and self._opener != os.getpid()
+
+    def _lock(self) -> contextlib.AbstractContextManager[object]:
+        # Before the lock is taken, as a thread that did not survive the fork may hold it.
+        if self._is_inherited():
+            raise PoolError("The pool was opened by the parent process; a child needs its own.")
+        return super()._lock()
+
+    def _to_plan(self, schedule: Schedule) -> tuple[list[Life], int]:
+        return [life for life in schedule.lives if life.token.policy is not Policy.TEMPORAL], BLOCK
+
+    def _open(self, layout: Layout, position: Position) -> Cache:
+        self._check_budget(layout.schedule)
+        device = SwapDevice(layout.plan.size, self._directory)
+        try:
+            self._cache = Cache(layout, position, device, self._budget, self._lookahead)
+        except BaseException:
+            device.close()
+            raise
+        self._opener = os.getpid()
+        return self._cache
+
+    def _check_budget(self, schedule: Schedule) -> None:
+        needs = {
+            step: sum(life.nbytes for life in lives.values())
+            for step, lives in schedule.uses.items()
+        }
+        if max(needs.values(), default=0) > self._budget:
+            step = max(needs, key=needs.__getitem__)
+            raise PlanningError(
+                f"The budget of {format_size(self._budget)} ({self._budget} bytes) is too small: "
+                f"step {step} needs {format_size(needs[step])} ({needs[step]} bytes), "
+                "the most of any step."
+            )
