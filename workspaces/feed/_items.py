@@ -1,0 +1,39 @@
+"""What a repository does with an item: weigh it, copy it, and put it on its device."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._errors import ConfigurationError
+from .._nests import map_arrays
+
+Placement = Callable[[Any, bool], Any]
+"""Given an item and whether its producer will reuse it, returns what is to be queued."""
+
+
+def placement_for(device: str) -> Placement:
+    if device == "cpu":
+        return _on_host
+    raise ConfigurationError(f"A Repository's device must be 'cpu', not {device!r}.")
+
+
+def _on_host(item: Any, copy: bool) -> Any:
+    return map_arrays(lambda array: array.copy(order="K"), item) if copy else item
+
+
+def bytes_in(item: object) -> int:
+    """Return the size of the arrays and byte strings in a nest. One that recurs counts once."""
+    total, seen, pending = 0, set(), [item]
+    while pending:
+        each = pending.pop()
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, tuple | list):
+            pending += each
+        elif isinstance(each, dict):
+            pending += each.values()
+        elif isinstance(each, bytes | bytearray):
+            total += len(each)
+        elif isinstance(size := getattr(each, "nbytes", None), int):
+            total += size
+    return total

@@ -1,0 +1,234 @@
+"""A bounded queue between threads.
+
+It does without ``threading.Condition``, whose Python code a KeyboardInterrupt can leave with the
+lock in the wrong state. Python runs signal handlers only at calls and loops, so the queue and its
+byte count change together with neither in between. The lock is reentrant because a handler or a
+finalizer may call ``close``.
+"""
+
+import math
+import numbers
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from types import TracebackType
+from typing import Any, Generic, TypeVar
+
+from .._errors import ConfigurationError
+from ..config import parse_size
+from ._errors import ClosedError, EndOfStream, FeedTimeoutError, FeedTypeError, positive
+from ._items import bytes_in, placement_for
+
+_T = TypeVar("_T")
+
+POLL = 0.1
+"""The longest sleep, in seconds. It bounds the wait for a signal that another thread caught."""
+
+END: Any = object()
+_NOT_YET: Any = object()
+
+
+class _Waiter:
+    """A place in a line. Only the first in line is woken, and it wakes the next as it leaves."""
+
+    __slots__ = ("_bell", "_deadline", "size")
+
+    def __init__(self, timeout: float | None, size: int = 0) -> None:
+        self.size = size
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._bell = threading.Lock()
+        self._bell.acquire()
+
+    def wake(self) -> None:
+        if self._bell.locked():
+            try:
+                self._bell.release()
+            except RuntimeError:  # A signal handler has just done it.
+                return
+
+    def sleep(self) -> bool:
+        """Return False if the time is up."""
+        left = self._deadline - time.monotonic()
+        if left > 0:
+            self._bell.acquire(timeout=min(left, POLL))
+        return left > 0
+
+
+class Repository(Generic[_T]):
+    """A first-in, first-out queue for any number of producer and consumer threads.
+
+    It holds at most ``capacity`` items, whose arrays add up to at most ``max_bytes``; a larger item
+    passes alone. Each item reaches exactly one consumer. Iterating gets items until the end.
+    """
+
+    def __init__(
+        self, capacity: int, max_bytes: int | str | None = None, device: str = "cpu"
+    ) -> None:
+        self._capacity = positive("capacity", capacity)
+        self._max_bytes = None if max_bytes is None else _parse_max_bytes(max_bytes)
+        self._place = placement_for(device)
+        self._lock = threading.RLock()
+        self._items: deque[tuple[_T, int]] = deque()
+        self._bytes = 0
+        self._putters: deque[_Waiter] = deque()
+        self._getters: deque[_Waiter] = deque()
+        self._ended: str | None = None
+        self._failure: tuple[BaseException, TracebackType | None] | None = None
+
+    def put(self, item: _T, timeout: float | None = None, *, copy: bool = False) -> None:
+        """Queue an item, waiting for room. With ``copy``, the caller may then reuse its arrays.
+
+        Raises ``ClosedError`` after ``done`` or ``close``, and ``TimeoutError`` if there is no room
+        within ``timeout`` seconds. Then the item has not been taken.
+        """
+        if timeout is not None:
+            _check_timeout(timeout)
+        size = 0 if self._max_bytes is None else bytes_in(item)
+        item = self._place(item, copy)
+        if self._try_put(item, size, None):
+            return
+        waiter = _Waiter(timeout, size)
+        try:
+            self._putters.append(waiter)
+            while not self._try_put(item, size, waiter):
+                if not waiter.sleep():
+                    raise FeedTimeoutError(f"The repository had no room within {timeout} s.")
+        finally:
+            self._putters.remove(waiter)
+            with self._lock:
+                if self._ended or len(self._items) < self._capacity:
+                    _wake_first(self._putters)
+
+    def get(self, timeout: float | None = None) -> _T:
+        """Return the oldest item, waiting for one.
+
+        Raises ``TimeoutError`` if none comes within ``timeout`` seconds. After the last item, every
+        call raises the error that was given to ``done``, or else ``EndOfStream``.
+        """
+        if timeout is not None:
+            _check_timeout(timeout)
+        item = self._take(timeout)
+        if item is END:
+            raise EndOfStream(f"The repository has no more items: {self._ended}() was called.")
+        return item
+
+    def done(self, error: BaseException | None = None) -> None:
+        """End the stream, without waiting. Consumers still get what is queued, then ``error``."""
+        if error is not None and not isinstance(error, BaseException):
+            raise FeedTypeError(f"done() takes an exception or None, not {error!r}.")
+        with self._lock:
+            if error is not None and self._failure is None:
+                self._failure = error, error.__traceback__
+            self._ended = self._ended or "done"
+            _wake_first(self._putters)
+            _wake_first(self._getters)
+
+    def close(self) -> None:
+        """End the stream, release what is queued, and wake everyone who waits."""
+        empty: deque[tuple[_T, int]] = deque()
+        with self._lock:
+            dropped, self._items, self._bytes, self._ended = self._items, empty, 0, "close"
+        self.done()
+        dropped.clear()  # Outside the lock, since the items' finalizers can do anything.
+
+    def __iter__(self) -> Iterator[_T]:
+        while (item := self._take(None)) is not END:
+            yield item
+            del item
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        state = {None: "open", "done": "done", "close": "closed"}[self._ended]
+        return f"<Repository, {state}, holding {len(self)} of {self._capacity} items>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise FeedTypeError(
+            "A Repository joins the threads of one process, and cannot be pickled."
+            " For other processes, use prefetch_map(..., processes=True)."
+        )
+
+    def _try_put(self, item: _T, size: int, waiter: _Waiter | None) -> bool:
+        with self._lock:
+            fits = len(self._items) < self._capacity and (not size or self._admits(size, waiter))
+            if self._ended:
+                raise ClosedError(f"The repository takes no more: {self._ended}() was called.")
+            if fits:
+                self._bytes += size
+                self._items.append((item, size))
+                if self._getters:
+                    _wake_first(self._getters)
+            return fits
+
+    def _admits(self, size: int, waiter: _Waiter | None) -> bool:
+        """Whoever passes the first in line leaves room for it, or small items could starve it."""
+        assert self._max_bytes is not None
+        first = _first(self._putters)
+        if first is not None and first is not waiter:
+            return self._bytes + first.size + size <= self._max_bytes
+        return self._bytes + size <= self._max_bytes or not self._bytes
+
+    def _take(self, timeout: float | None) -> _T:
+        """Return the next item, or END."""
+        if (item := self._try_take()) is not _NOT_YET:
+            return item
+        waiter = _Waiter(timeout)
+        try:
+            self._getters.append(waiter)
+            while (item := self._try_take()) is _NOT_YET:
+                if not waiter.sleep():
+                    raise FeedTimeoutError(f"The repository had no item within {timeout} s.")
+            return item
+        finally:
+            self._getters.remove(waiter)
+            with self._lock:
+                if self._ended or self._items:
+                    _wake_first(self._getters)
+
+    def _try_take(self) -> _T:
+        with self._lock:
+            if self._items:
+                item, size = self._items[0]
+                del self._items[0]
+                self._bytes -= size
+                if self._putters:
+                    _wake_first(self._putters)
+                return item
+            if self._failure is not None:
+                # From its first traceback, which would otherwise grow with every call.
+                raise self._failure[0].with_traceback(self._failure[1])
+            nothing: _T = END if self._ended else _NOT_YET
+            return nothing
+
+
+def _first(line: deque[_Waiter]) -> _Waiter | None:
+    """Waiters leave without the lock, since an interrupt could land in the wait for it."""
+    try:
+        return line[0]
+    except IndexError:
+        return None
+
+
+def _wake_first(line: deque[_Waiter]) -> None:
+    if line and (first := _first(line)):
+        first.wake()
+
+
+def _check_timeout(timeout: float) -> None:
+    if isinstance(timeout, bool) or not isinstance(timeout, numbers.Real) or not timeout >= 0:
+        raise ConfigurationError(f"timeout must be seconds from 0 up, or None, not {timeout!r}.")
+
+
+def _parse_max_bytes(value: int | str) -> int:
+    try:
+        size = parse_size(value)
+    except ConfigurationError as error:
+        raise ConfigurationError(f"max_bytes: {error}") from None
+    if not size:
+        raise ConfigurationError("max_bytes must be at least 1, or None for no bound.")
+    return size
