@@ -28,6 +28,9 @@ _SPILLS = {
 }
 _NUMPY_HUGE_FROM = 4 * 2**20
 
+shared_ids: set[str] = set()
+"""The workspaces whose new arenas are in memory that other processes can map."""
+
 
 def native_limit(limit: int | None) -> int:
     return core.NO_LIMIT if limit is None else limit
@@ -76,7 +79,8 @@ class Arena(core.Arena):
         self.id, self.thread, self.config = id, thread, config
         self._directory = _directory_of(id, config)
         directory = os.fsencode(self._directory or "")
-        super().__init__(ledger, config.location, directory, config.alignment)
+        backing = "shared" if id in shared_ids else config.location
+        super().__init__(ledger, backing, directory, config.alignment)
         self._frugal = machine.address_space_is_scarce()
         self._seconds = 0  # Spent under `install`.
         self._teach(_learning.first_lesson(config))

@@ -118,6 +118,12 @@ def call_in(scope: Scope | None, function: Callable[[], _T], /) -> _T:
 def owner_key(array: np.ndarray[Any, Any], /) -> int:
     """Return the key of the ledger whose memory the array starts in, or 0."""
 
+def locate(array: np.ndarray[Any, Any], /) -> tuple[int, int] | None:
+    """For an array that owns shared memory, return its segment's descriptor and its offset there.
+
+    The descriptor stays open while the array lives.
+    """
+
 def exempt(array: np.ndarray[Any, Any], /) -> None:
     """Let an array that owns its data outlive its cycle."""
 

@@ -73,7 +73,7 @@ static const Backing *backing_named(const char *name)
     static const struct {
         const char *name;
         const Backing *backing;
-    } backings[] = {{"ram", &ram_backing}, {"file", &file_backing}};
+    } backings[] = {{"ram", &ram_backing}, {"file", &file_backing}, {"shared", &shared_backing}};
     for (unsigned i = 0; i < sizeof backings / sizeof *backings; i++)
         if (!strcmp(name, backings[i].name))
             return backings[i].backing;

@@ -24,6 +24,17 @@ static PyObject *owner_key(PyObject *Py_UNUSED(module), PyObject *array)
     return PyLong_FromUnsignedLongLong(key);
 }
 
+static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *array)
+{
+    uint64_t address;
+    if (!data_of(array, &address))
+        return NULL;
+    Segment *segment = PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA) ? pool_find(address) : NULL;
+    if (!segment || segment->backing != &shared_backing)
+        Py_RETURN_NONE;
+    return Py_BuildValue("(iK)", segment->mapping.file, address - segment->mapping.base);
+}
+
 static PyObject *exempt(PyObject *Py_UNUSED(module), PyObject *array)
 {
     uint64_t address;
@@ -104,6 +115,7 @@ static PyObject *check(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)
 
 static PyMethodDef functions[] = {
     {"owner_key", owner_key, METH_O, NULL},
+    {"locate", locate, METH_O, NULL},
     {"exempt", exempt, METH_O, NULL},
     {"tick", tick, METH_O, NULL},
     {"set_limits", set_limits, METH_VARARGS, NULL},

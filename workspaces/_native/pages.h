@@ -52,7 +52,7 @@ typedef struct Backing {
     bool (*has_children)(Mapping *mapping);
 } Backing;
 
-extern const Backing ram_backing, file_backing;
+extern const Backing ram_backing, file_backing, shared_backing;
 
 unsigned pages_shift(void);
 

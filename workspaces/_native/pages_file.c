@@ -1,4 +1,4 @@
-/* The file backing: each mapping is one unnamed, sparse file. */
+/* The file and shared backings: each mapping is one unnamed, sparse file, on a disk or in RAM. */
 #include "pages.h"
 
 #include <errno.h>
@@ -44,13 +44,13 @@ static void file_unmap(Mapping *mapping)
         close(mapping->file);
 }
 
-static int file_map(Mapping *mapping, uint64_t size, uint64_t needed, const char *directory)
+/* In RAM if the directory is NULL. Such a file is no part of /dev/shm, nor bound by its size. */
+static int map_new_file(Mapping *mapping, uint64_t size, uint64_t needed, const char *directory)
 {
-    (void)needed; /* commit finds out whether the disk has room */
-    int error = ram_backing.map(mapping, size, 0, NULL);
+    int error = ram_backing.map(mapping, size, needed, NULL);
     if (error)
         return error;
-    mapping->file = open_unnamed(directory);
+    mapping->file = directory ? open_unnamed(directory) : memfd_create("workspaces", MFD_CLOEXEC);
     if (mapping->file < 0 || ftruncate(mapping->file, (off_t)size))
         error = errno;
     else
@@ -58,6 +58,18 @@ static int file_map(Mapping *mapping, uint64_t size, uint64_t needed, const char
     if (error)
         file_unmap(mapping);
     return error;
+}
+
+static int file_map(Mapping *mapping, uint64_t size, uint64_t needed, const char *directory)
+{
+    (void)needed; /* commit finds out whether the disk has room */
+    return map_new_file(mapping, size, 0, directory);
+}
+
+static int shared_map(Mapping *mapping, uint64_t size, uint64_t needed, const char *directory)
+{
+    (void)directory;
+    return map_new_file(mapping, size, needed, NULL);
 }
 
 static int file_release(Mapping *mapping, uint64_t address, uint64_t size)
@@ -126,6 +138,20 @@ const Backing file_backing = {
     .page_shift = file_page_shift,
     .map = file_map,
     .commit = file_commit,
+    .populate = file_commit,
+    .release = file_release,
+    .zero = file_zero,
+    .unmap = file_unmap,
+    .before_fork = file_before_fork,
+    .in_parent = file_in_parent,
+    .in_child = file_in_child,
+    .has_children = file_has_children,
+};
+
+/* For arrays that another process maps. With no disk to fill, pages need no commit. */
+const Backing shared_backing = {
+    .page_shift = pages_shift,
+    .map = shared_map,
     .populate = file_commit,
     .release = file_release,
     .zero = file_zero,
