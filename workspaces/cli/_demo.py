@@ -7,7 +7,6 @@ import itertools
 import multiprocessing
 import resource
 import signal
-import statistics
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 
 import click
 import numpy as np
+import psutil
 from numpy.typing import NDArray
 from rich import box
 from rich.console import Console
@@ -148,18 +148,20 @@ def _show_training(console: Console) -> bool:
                 turns[inside].append(process.submit(_train, inside).result())
             if number and time.monotonic() > deadline:
                 break
-    plain, ours = warm = [turns[inside][1:] for inside in _SIDES]
-    times = (statistics.median(turn.seconds for turn in side) for side in warm)
-    faults = (statistics.median(turn.faults for turn in side) for side in warm)
+    rounds = list(zip(*turns.values(), strict=True))[1:]
+    by_speed = sorted(rounds, key=lambda pair: pair[0].seconds / pair[1].seconds)
+    plain, ours = median = by_speed[(len(rounds) - 1) // 2]
     _show_table(
         console,
-        ["Time for a step", *(f"{1000 * seconds:.1f} ms" for seconds in times)],
-        ["Page faults in a step", *(f"{count:,.0f}" for count in faults)],
-        ["RSS", *(format_size(side[-1].rss) for side in warm)],
+        ["Time for a step", *(f"{1000 * side.seconds:.1f} ms" for side in median)],
+        ["Page faults in a step", *(f"{side.faults:,.0f}" for side in median)],
+        ["RSS", *(format_size(side.rss) for side in median)],
     )
-    speed = statistics.median(a.seconds / b.seconds for a, b in zip(plain, ours, strict=True))
-    console.print(f"In a workspace it ran at {speed:.2f}x the speed.")
-    return plain[-1].digest == ours[-1].digest
+    console.print(
+        f"In a workspace it ran at {plain.seconds / ours.seconds:.2f}x the speed,"
+        f" in the median of {len(rounds)} rounds."
+    )
+    return all(plain.digest == ours.digest for plain, ours in rounds)
 
 
 def _show_burst(console: Console, count: int) -> bool:
@@ -192,6 +194,15 @@ def _show_burst(console: Console, count: int) -> bool:
     return len({side.digest for side in top + later}) == 1
 
 
+def _burst_count(available: int) -> int:
+    """Return how many arrays fit with room to spare, when both sides burst at once."""
+    room = available // 5
+    address_space, _ = resource.getrlimit(resource.RLIMIT_AS)
+    if address_space != resource.RLIM_INFINITY:
+        room = min(room, (address_space - psutil.Process().memory_info().vms) // 3)
+    return max(1, min(_BURST_ARRAYS, room // _ARRAY_BYTES))
+
+
 def _show_table(console: Console, *rows: list[str]) -> None:
     table = Table(box=box.SIMPLE_HEAD, show_edge=False)
     table.add_column(min_width=21)
@@ -214,7 +225,7 @@ def command() -> None:
     console = Console(highlight=False)
     console.print("Each side runs the same code, in a fresh process with one BLAS thread.")
     same_weights = _show_training(console)
-    same_survivors = _show_burst(console, min(_BURST_ARRAYS, available // 5 // _ARRAY_BYTES))
+    same_survivors = _show_burst(console, _burst_count(available))
     if not (same_weights and same_survivors):
         what = "kept arrays" if same_weights else "trained weights"
         raise click.ClickException(f"The {what} differ between the two sides. That is a bug.")
