@@ -2,7 +2,6 @@
 
 import errno
 import os
-import signal
 import subprocess
 import sys
 import textwrap
@@ -13,7 +12,7 @@ import psutil
 import pytest
 
 from workspaces.planning import PlanningError, PoolError
-from workspaces.swap import SwapDevice, SwapError, SwapPool, _cache
+from workspaces.swap import SwapDevice, SwapError, SwapPool, _cache, _worker
 
 SIZE = 2**18
 
@@ -271,24 +270,21 @@ def test_an_error_that_no_step_met_is_raised_at_close(make, monkeypatch, own_err
 
 def test_a_step_that_was_interrupted_while_waiting_can_be_tried_again(make, monkeypatch):
     pool, (token, other) = make(1, [[0, 2], [1]], policy="iteration_consist")
-    main = threading.get_ident()
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    real = threading.Condition.wait
+    real = _worker.Worker.wait
 
-    def interrupted(self, *args):
-        if threading.get_ident() == main:
-            signal.raise_signal(signal.SIGINT)
-        return real(self, *args)
+    def interrupted(self, ticket):
+        if ticket:
+            raise KeyboardInterrupt
+        real(self, ticket)
 
     with pool:
         visit(pool, 0, token, 7)
         visit(pool, 1, other)
         gate = Gate(monkeypatch)
         with monkeypatch.context() as patch:
-            patch.setattr(threading.Condition, "wait", interrupted)
+            patch.setattr(_worker.Worker, "wait", interrupted)
             with pytest.raises(KeyboardInterrupt):
                 visit(pool, 2, token)
-        signal.signal(signal.SIGINT, before)
         gate.open.set()
         assert visit(pool, 2, token) == 7
 
@@ -306,6 +302,40 @@ def test_books_that_an_interrupt_tore_are_not_used_again(make, monkeypatch):
                 visit(pool, 0, token)
         with pytest.raises(PoolError, match="was interrupted"):
             visit(pool, 0, token)
+
+
+def test_ctrl_c_at_any_moment_gives_neither_a_hang_nor_wrong_bytes(tmp_path):
+    code = """
+        import signal, sys
+        from workspaces.planning import PoolError
+        from workspaces.swap import SwapPool
+
+        signal.signal(signal.SIGALRM, signal.default_int_handler)
+        pool = SwapPool(3, directory=sys.argv[1])
+        tokens = [pool.request((), "u1", steps=i) for i in range(5)]
+
+        def one_pass(check):
+            for i, token in enumerate(tokens):
+                with pool.step(i):
+                    assert not check or pool[token] == i + 1
+                    pool[token][...] = i + 1
+
+        for attempt in range(300):
+            with pool:
+                one_pass(check=False)
+                try:
+                    signal.setitimer(signal.ITIMER_REAL, 1e-5 + attempt * 3e-6, 3)
+                    while True:
+                        one_pass(check=True)
+                except KeyboardInterrupt:
+                    signal.setitimer(signal.ITIMER_REAL, 0)
+                try:
+                    one_pass(check=True)
+                    print("resumed")
+                except PoolError as error:
+                    assert "was interrupted" in str(error), error
+    """
+    assert "resumed" in python(code, tmp_path)
 
 
 def test_closing_leaves_no_thread_or_descriptor(make):

@@ -118,18 +118,20 @@ class MemoryPool:
     def step(self, step: int) -> Iterator[None]:
         """Make a step's arrays available. One that is not after the last step starts a new pass."""
         step = whole("a step", step, 0)
-        with self._lock():
-            session = self._between_steps(f"enter step {step}")
-            session.position.move(step)
-            session.store.prepare()
-            session.position.enter()
-            session.in_step = True
+        session = None
         try:
+            with self._lock():
+                session = self._between_steps(f"enter step {step}")
+                session.filling.clear()
+                session.position.move(step)
+                session.store.prepare()
+                session.position.enter()
+                session.in_step = True
             yield
             session.sealed |= session.filling
         finally:
-            session.in_step = False
-            session.filling.clear()
+            if session:
+                session.in_step = False
 
     def __getitem__(self, token: Token) -> NDArray[Any]:
         with self._lock():

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 
 class Worker:
-    """Runs jobs strictly in the order given. After one fails, it runs no more.
+    """Runs jobs strictly in the order given. After one fails, it runs no more. One thread waits.
 
     It is not a ``ThreadPoolExecutor`` because those refuse work once the main thread has ended,
     which would stop a job that runs on in another thread.
@@ -14,7 +14,8 @@ class Worker:
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._progress = threading.Condition()
+        # Not a Condition: Ctrl-C can leave one locked, and the thread would then never end.
+        self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._finished = 0
         self._stopping = False
         self._reported = False
@@ -31,8 +32,8 @@ class Worker:
 
     def wait(self, ticket: int) -> None:
         """Return when this job and all before it are done. Raise the error of any that failed."""
-        with self._progress:
-            self._progress.wait_for(lambda: self._finished >= ticket or self._failure is not None)
+        while self._finished < ticket and self._failure is None:
+            self._bell.get()
         if self._failure is not None:
             self._reported = True
             raise self._failure
@@ -53,6 +54,6 @@ class Worker:
             except BaseException as error:
                 self._failure = error
             del job  # it may be all that keeps an evicted array's memory
-            with self._progress:
-                self._finished += 1
-                self._progress.notify_all()
+            self._finished += 1
+            if self._bell.empty():  # whoever takes an earlier ring looks at the count afterwards
+                self._bell.put(None)
