@@ -6,6 +6,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from pathlib import Path
 
 import attrs
@@ -87,6 +88,8 @@ def _parse(lines: list[str]) -> Table:
             lower, upper, size = (_number(name, row[name], delimiter) for name in _COLUMNS[1:])
             if upper <= lower:
                 raise PlanningError(f"upper ({upper}) must be above lower ({lower}).")
+            if id.lower() == "total" and len(buffers) > 1 and size == sum(b.size for b in buffers):
+                raise PlanningError("this looks like a row of totals. Delete it, or change its id.")
             buffers.append(Buffer(size, lower, upper))
             if cell := row.get("alignment"):
                 own = whole("alignment", _number("alignment", cell, delimiter), 1)
@@ -142,9 +145,16 @@ def _number(name: str, cell: str, delimiter: str) -> int:
         raise PlanningError(
             f"{name} {show(cell)} could be thousands or decimals. Save it without separators."
         )
+    if re.fullmatch(r"[-+]?[0-9]{1,40}([.,][0-9]{0,40})?[eE][-+]?[0-9]{1,2}", cell):
+        number = Decimal(cell.replace(",", "."))
+        # Unless the digits reach down to the units, a buffer could come out too small.
+        if number and int(number.as_tuple().exponent) > 0:
+            raise PlanningError(
+                f"{name} {show(cell)} may have been rounded. Save it with all its digits."
+            )
+        if number == int(number):
+            return whole(name, int(number))
     match = _WHOLE.fullmatch(cell)
     if not match or (delimiter == "," and match["mark"] == "." and cell.count(".") == 1):
-        rounded = re.fullmatch(r"[-+.,0-9]+e[-+]?[0-9]+", cell, re.IGNORECASE)
-        hint = " It may have been rounded: save it with all its digits." if rounded else ""
-        raise PlanningError(f"{name} {show(cell)} is not a whole number.{hint}")
+        raise PlanningError(f"{name} {show(cell)} is not a whole number.")
     return whole(name, int(re.sub("[^-0-9]", "", match["digits"])))
