@@ -5,9 +5,12 @@ not tend releases pages as they are freed. It stops before a fork, so that the c
 half-done work and Python sees no second thread.
 """
 
+import contextlib
 import contextvars
 import math
 import os
+import queue
+import sys
 import threading
 import time
 from typing import Protocol
@@ -79,8 +82,8 @@ def nudge() -> None:
     """Have the thread look at the arenas' levels again, starting it if it is needed."""
     global _thread, _last
     if (running := _thread) is not None:
-        running.alarm.set()
-    if running is not None or _forks:
+        running.alarm.put(None)
+    if running is not None or _forks or sys.is_finalizing():
         return
     with _turn:
         with lock:
@@ -150,7 +153,8 @@ def _let_rest(now: float) -> None:
 class Deallocator(threading.Thread):
     def __init__(self) -> None:
         super().__init__(name="workspaces-deallocator", daemon=True)
-        self.alarm = threading.Event()
+        # Not an Event, whose lock a KeyboardInterrupt can leave held.
+        self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._ticked: dict[float, float] = {}  # When the arenas of each patience last aged.
 
     def run(self) -> None:
@@ -158,7 +162,8 @@ class Deallocator(threading.Thread):
         polled = second = time.monotonic()
         try:
             while _thread is self:
-                self.alarm.clear()
+                while not self.alarm.empty():
+                    self.alarm.get()
                 now = time.monotonic()
                 if now >= polled + _POLL:
                     polled = now
@@ -173,7 +178,8 @@ class Deallocator(threading.Thread):
                         _set_pressure(0.0)
                 due = min(self._tick(now), polled + _POLL)
                 if _thread is self:
-                    self.alarm.wait(due - time.monotonic())
+                    with contextlib.suppress(queue.Empty):
+                        self.alarm.get(timeout=max(due - time.monotonic(), 0))
         finally:
             if _thread is self:
                 _thread = None
@@ -204,7 +210,7 @@ class Deallocator(threading.Thread):
 
     def finish(self) -> None:
         """Wait until the system no longer counts this thread, which is a little after ``join``."""
-        self.alarm.set()
+        self.alarm.put(None)
         self.join(timeout=10)
         deadline = time.monotonic() + 0.1
         while os.path.exists(f"/proc/self/task/{self.native_id}") and time.monotonic() < deadline:

@@ -27,7 +27,7 @@ def install(id: str = "default", **options: Any) -> None:
     if "defer" in options:
         raise ConfigurationError("install() has no option 'defer', which is for a library's block.")
     workspace = Workspace(id, **options)
-    workspace._target(standing=True)  # Whatever can fail does so before anything has changed.
+    workspace._target()  # Whatever can fail does so before anything has changed.
     _warn_inside_task()
     uninstall()
     _installed = Workspace(id)

@@ -56,9 +56,9 @@ def learn(config: WorkspaceConfiguration, lesson: Lesson, seen: Observation) -> 
     peak = max(lesson.peak, seen.peak + unborn)
     is_due = lesson.due is not None and seen.cycles >= lesson.due
     if config.learning is Learning.CONTINUOUS:
-        capacity = _capacity_for(config, max(peak, lesson.earlier_peak), seen.capacity)
         if is_due:
-            return Lesson(capacity, seen.cycles + WINDOW, 0, peak)
+            return Lesson(_capacity_for(config, peak, seen.capacity), seen.cycles + WINDOW, 0, peak)
+        capacity = _capacity_for(config, max(peak, lesson.earlier_peak), seen.capacity)
         return Lesson(capacity, lesson.due, peak, lesson.earlier_peak)
     if is_due:
         return Lesson(_capacity_for(config, peak, seen.capacity), None)

@@ -134,6 +134,8 @@ def _tenant() -> Tenant:
 
 def target_for(record: Record, *, standing: bool) -> Arena | int:
     """Return the calling thread's arena, new if need be, or what stands for it in bypass mode."""
+    if sys.is_finalizing():  # Too little of the interpreter is left to set one up.
+        return core.ORDINARY
     tenant = _tenant()
     with lock:
         arena, new = _arena_of(tenant, record)
@@ -147,7 +149,7 @@ def target_for(record: Record, *, standing: bool) -> Arena | int:
             if arena.config.initial_size:
                 _warn_if_overbooked(each.config for each in all_arenas())
             # Most threads that a program starts never make a large array.
-            arena.fill(lazily=standing and bool(_standing))
+            arena.fill(lazily=standing)
         except BaseException:
             _detach(tenant, record)
             _retire(arena)

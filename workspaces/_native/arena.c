@@ -94,6 +94,7 @@ Arena *arena_open(Ledger *ledger, Placement placement)
             books_restart(&arena->books);
             arena->state = ARENA_IN_USE;
             arena->ceiling = arena->sparse = 0;
+            memset(arena->demands, 0, sizeof arena->demands);
             arena->attend_cycles = arena->attend_peak = NO_LIMIT;
             update_eager(arena);
         }

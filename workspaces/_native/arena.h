@@ -44,6 +44,13 @@ typedef struct {
     bool frugal;  /* address space is scarce */
 } Habits;
 
+/* The bytes of large requests whose sizes hash alike, in one cycle and in the one before. */
+typedef struct {
+    uint64_t cycle, bytes, bytes_before;
+} Demand;
+
+#define DEMAND_BITS 6
+
 typedef enum { ARENA_UNUSED, ARENA_IN_USE, ARENA_REMNANT } ArenaState;
 
 typedef struct Arena {
@@ -64,6 +71,7 @@ typedef struct Arena {
     /* The resident bytes that the work has been shown to need: the most that arrays have
      * covered at once, plus what was released to stay under it and then wanted again. */
     uint64_t ceiling;
+    Demand demands[1 << DEMAND_BITS];
     uint64_t sparse;     /* bit n: the last sampled zeros of 2^n bytes were barely touched */
     uint64_t lone_frees; /* only some of them are sampled */
 
@@ -133,8 +141,9 @@ void space_give(Segment *segment, Range *range, bool release);
 /* The block `freed` has become part of a free, unlisted range. */
 void space_settle(Segment *segment, Range *range, Span freed, bool release);
 void space_list(Segment *segment, Range *range);
-/* Put pages under an array, and release others to make up for fresh ones. Returns errno. */
-int space_use(Segment *segment, Span span);
+/* Put pages under an array, and release others to make up for fresh ones. `repeated` says that
+ * the last cycle made the same request. Returns an errno value. */
+int space_use(Segment *segment, Span span, bool repeated);
 /* These pages were released. */
 void space_cool(Segment *segment, Span run);
 
@@ -165,7 +174,7 @@ static inline bool process_is_over_limits(void)
 
 void release_span(Segment *segment, Pick pick, Span span);
 /* Fresh pages are about to be touched in this space. */
-void release_for(Arena *arena, SpaceKind kind, Touch touch);
+void release_for(Arena *arena, SpaceKind kind, Touch touch, bool repeated);
 void release_empty_segments(Arena *arena);
 
 /* Release every cached page. */

@@ -102,11 +102,20 @@ static Span huge_chunks(const Segment *segment, Span span)
     return (Span){round_up(span.from, CHUNK), untouched ? last.to : last.from};
 }
 
-static int cover(Segment *segment, Span span, bool huge)
+static bool is_repeated(Arena *arena, uint64_t size)
 {
-    huge = huge && segment->backing->huge_pages && round_up(span.from, CHUNK) < span.to;
+    Demand *demand = &arena->demands[size * 0x9e3779b97f4a7c15 >> (64 - DEMAND_BITS)];
+    uint64_t cycle = arena->books.cycles;
+    if (demand->cycle != cycle)
+        *demand = (Demand){cycle, 0, demand->cycle + 1 == cycle ? demand->bytes : 0};
+    return (demand->bytes += size) <= demand->bytes_before;
+}
+
+static int cover(Segment *segment, Span span, uint64_t size, uint64_t huge_from)
+{
+    bool huge = size >= huge_from && segment->backing->huge_pages && round_up(span.from, CHUNK) < span.to;
     Span chunks = huge ? huge_chunks(segment, span) : (Span){0, 0};
-    int error = space_use(segment, span);
+    int error = space_use(segment, span, is_repeated(segment->arena, size));
     if (!error && huge)
         segment_advise(segment, chunks);
     return error;
@@ -128,7 +137,7 @@ static uint64_t place_large(Arena *arena, Tag tag, uint64_t size, Span *dirty, i
         *dirty = clear_most(segment, (Span){span.from, span.from + size});
     }
     const Habits *habits = &arena->habits;
-    if ((*error = cover(segment, span, size >= (dirty ? habits->huge_zeros_from : habits->huge_from)))) {
+    if ((*error = cover(segment, span, size, dirty ? habits->huge_zeros_from : habits->huge_from))) {
         space_give(segment, range, false);
         return 0;
     }
@@ -282,7 +291,7 @@ static bool resize_range(Arena *arena, const Block *block, uint64_t size)
     if (size > room)
         return false;
     uint64_t end = range->start + (room - size < RANGE_MIN ? room : size);
-    if (end > old_end && cover(segment, (Span){old_end, end}, size >= arena->habits.huge_from))
+    if (end > old_end && cover(segment, (Span){old_end, end}, size, arena->habits.huge_from))
         return false;
     Range *rest = ranges_resize(arena->spaces[SPACE_LARGE].ranges, range, size);
     if (rest && end < old_end)

@@ -54,19 +54,21 @@ void release_span(Segment *segment, Pick pick, Span span)
 }
 
 /* Idle pages that the request could not use go before fresh ones are touched. If a later request
- * lands on their ghosts, the work needs both, and the ceiling rises: a steady loop stops faulting.
+ * lands on their ghosts, the work needs both, and the ceiling rises. Nor does a cycle release what
+ * the last one used while it only repeats that one's requests. So a steady loop stops faulting.
  * Between a sizeable small space and the large one, flat memory comes first, and none are left. */
-void release_for(Arena *arena, SpaceKind kind, Touch touch)
+void release_for(Arena *arena, SpaceKind kind, Touch touch, bool repeated)
 {
     const PageCounts *counts = &arena->counts;
     uint64_t held = counts->resident - counts->spare;
     arena->ceiling = larger(arena->ceiling + touch.ghosts, held - counts->cached);
     uint64_t allowed = arena->ceiling + larger(LEAST_SLACK, arena->ceiling / 16);
-    if (held <= allowed)
+    bool little = arena->spaces[SPACE_SMALL].mapped <= LITTLE_SMALL_SPACE;
+    if (held <= allowed || (little && (repeated || touch.fresh == touch.ghosts)))
         return;
     Sweep sweep = {.pick = PICK_CACHED,
                    .wanted = larger(held - allowed, LEAST_EVICTION),
-                   .leave_ghosts = arena->spaces[SPACE_SMALL].mapped <= LITTLE_SMALL_SPACE};
+                   .leave_ghosts = little};
     sweep_space(arena, kind == SPACE_SMALL ? SPACE_LARGE : SPACE_SMALL, &sweep);
     sweep.leave_ghosts = true;
     sweep_space(arena, kind, &sweep);

@@ -147,11 +147,11 @@ static Scope *make(Door *door, PyObject *target, Scope *parent, bool standing, b
     scope->parent = (Scope *)Py_XNewRef((PyObject *)parent);
     if (!(scope->outer_handler = PyDataMem_GetHandler()))
         goto failed;
-    /* Even an unchanged block gets its own lane, since its parent's may pass to another scope. */
-    bool on_lane = false;
-    for (Scope *outer = kind == UNCHANGED ? parent : NULL; outer && !on_lane; outer = outer->parent)
-        on_lane = outer->lane && outer->handler == scope->outer_handler;
-    if ((kind == WATCHED || on_lane) && !(scope->lane = lane_take(scope)))
+    /* Even an unchanged block gets a lane, to follow its parents if they close before it. */
+    bool forwards = false;
+    for (Scope *outer = kind == UNCHANGED ? parent : NULL; outer && !forwards; outer = outer->parent)
+        forwards = outer->handler == scope->outer_handler;
+    if ((kind == WATCHED || forwards) && !(scope->lane = lane_take(scope)))
         goto failed;
     scope->handler = Py_NewRef(scope->lane        ? scope->lane->capsule
                                : kind == ORDINARY ? PyDataMem_DefaultHandler
@@ -395,9 +395,12 @@ static void scope_dealloc(PyObject *self)
     }
 }
 
-static PyObject *scope_close(PyObject *self, PyObject *Py_UNUSED(ignored))
+static PyObject *scope_close(PyObject *self, PyObject *arguments)
 {
-    return close_scope((Scope *)self, Py_None) ? NULL : Py_NewRef(Py_None);
+    PyObject *error = Py_None;
+    if (!PyArg_ParseTuple(arguments, "|O", &error))
+        return NULL;
+    return close_scope((Scope *)self, error) ? NULL : Py_NewRef(Py_None);
 }
 
 static PyObject *scope_move(PyObject *self, PyObject *target)
@@ -418,6 +421,30 @@ static PyObject *scope_move(PyObject *self, PyObject *target)
     if (old)
         depart(old, tag, scope->standing, NULL);
     return failed ? NULL : Py_NewRef(Py_None);
+}
+
+static PyObject *scope_branch(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    Scope *trunk = (Scope *)self;
+    if (!trunk->open)
+        Py_RETURN_NONE;
+    bool untended = false;
+    int collecting = PyGC_Disable();
+    PyObject *kind = PyLong_FromLong(trunk->lane ? WATCHED : ORDINARY);
+    Scope *scope = kind ? make(trunk->door, kind, top(), false, &untended) : NULL;
+    Py_XDECREF(kind);
+    if (scope) { /* a frame that no `__exit__` can come from */
+        scope->door->suspendable += !scope->frame;
+        scope->frame = scope;
+    }
+    int failed = !scope || (trunk->arena && join_arena(scope, trunk->arena, trunk->tag, &untended)) ||
+                 push(scope);
+    resume_collector(collecting);
+    if (scope && failed) {
+        close_after_failure(scope);
+        Py_CLEAR(scope);
+    }
+    return (PyObject *)scope;
 }
 
 static PyObject *scope_take_breach(PyObject *self, PyObject *Py_UNUSED(ignored))
@@ -448,7 +475,8 @@ static PyObject *scope_enclosing(PyObject *self, void *Py_UNUSED(closure))
 }
 
 static PyMethodDef scope_methods[] = {
-    {"close", scope_close, METH_NOARGS, NULL},
+    {"branch", scope_branch, METH_NOARGS, NULL},
+    {"close", scope_close, METH_VARARGS, NULL},
     {"move", scope_move, METH_O, NULL},
     {"take_breach", scope_take_breach, METH_NOARGS, NULL},
     {0},

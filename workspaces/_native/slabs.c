@@ -88,7 +88,7 @@ Slab *slabs_refill(Arena *arena, uint32_t slot_size, int *error)
     unsigned wanted = slab_pages_of(slab, slab_next_slot(slab));
     for (unsigned pages = wanted & ~slab->held; pages; pages &= pages - 1) {
         unsigned page = (unsigned)__builtin_ctz(pages);
-        if ((*error = space_use(slab->segment, page_span(slab, page)))) {
+        if ((*error = space_use(slab->segment, page_span(slab, page), false))) {
             if (!slab->live)
                 unmake(slab, false);
             return NULL;

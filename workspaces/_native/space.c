@@ -128,12 +128,12 @@ Range *space_take(Arena *arena, SpaceKind kind, uint64_t size, int *error)
     return range;
 }
 
-int space_use(Segment *segment, Span span)
+int space_use(Segment *segment, Span span, bool repeated)
 {
     Touch touch;
     int error = segment_use(segment, segment_around(segment, span), &touch);
     if (!error && touch.fresh)
-        release_for(segment->arena, segment->space, touch);
+        release_for(segment->arena, segment->space, touch, repeated);
     return error;
 }
 
@@ -146,9 +146,10 @@ void space_settle(Segment *segment, Range *range, Span freed, bool release)
     space_list(segment, range);
     if (!release)
         return;
-    /* Whole chunks, since huge pages bring in more than the block covered. */
-    Span chunks = {round_down(freed.from, CHUNK), round_up(freed.to, CHUNK)};
-    release_span(segment, PICK_CACHED, overlap(pages, chunks));
+    /* A huge page at its end brought in more than the block covered. */
+    Span own = segment_around(segment, freed), tail = {own.to, round_up(own.to, CHUNK)};
+    own.to += segment_count(segment, PICK_HUGE, tail);
+    release_span(segment, PICK_CACHED, overlap(pages, own));
     if (segment_is_empty(segment) && !segment->arena->tended)
         space_remove(segment);
 }

@@ -1,0 +1,100 @@
+import gc
+import os
+import subprocess
+import sys
+import textwrap
+import time
+import types
+
+import pytest
+
+import workspaces
+from workspaces import _deallocator, _registry
+from workspaces._native import core
+
+PRELUDE = """
+import gc, os, resource, sys, threading, time
+import numpy as np
+import workspaces
+from workspaces import *
+from workspaces import _deallocator
+from workspaces._native import core
+
+MiB = 2**20
+_deallocator.machine = type("Calm", (), {"pressure": staticmethod(lambda: 0.0)})
+
+def faults():
+    return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
+
+def rss():
+    return physical_bytes() / MiB
+
+def eventually(condition, seconds=30):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.02)
+"""
+
+
+def pytest_configure():
+    for name in [name for name in os.environ if name.startswith("WORKSPACES_")]:
+        del os.environ[name]
+
+
+@pytest.fixture(autouse=True)
+def fresh_workspaces():
+    """Each test starts with no arenas or settings, whatever the machine's own memory pressure."""
+    machine, _deallocator.machine = _deallocator.machine, types.SimpleNamespace(pressure=float)
+    yield
+    _deallocator.machine = machine
+    core.check()
+    workspaces.uninstall()
+    workspaces.destroy_all(all_threads=True)
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("WORKSPACES_")]:
+            patch.delenv(name)
+        _registry.records.clear()
+        workspaces.configure(None)
+    _deallocator._set_pressure(0.0)
+
+
+@pytest.fixture
+def no_survivors():
+    """For a test of the process's limits, which other tests' garbage would count towards."""
+    gc.collect()
+    workspaces.trim()
+
+
+@pytest.fixture
+def python(tmp_path):
+    """Run code in a fresh process, after PRELUDE. It must succeed in silence on stderr."""
+
+    def run(code, *, env=None, prelude=PRELUDE, prefix=(), timeout=120):
+        script = tmp_path / "script.py"
+        script.write_text(prelude + textwrap.dedent(code))
+        done = subprocess.run(
+            [*prefix, sys.executable, "-W", "error", script],
+            env={**os.environ, "OPENBLAS_NUM_THREADS": "1", **(env or {})},
+            cwd=tmp_path,
+            capture_output=True,
+            text=True,
+            timeout=timeout,
+        )
+        assert (done.returncode, done.stderr) == (0, ""), done.stdout + done.stderr
+        return done.stdout
+
+    return run
+
+
+@pytest.fixture
+def eventually():
+    """Wait for what a background thread will do. The deadline is only a guard against a hang."""
+
+    def wait(condition, seconds=30):
+        deadline = time.monotonic() + seconds
+        while not condition():
+            assert time.monotonic() < deadline, "it never came true"
+            time.sleep(0.01)
+
+    return wait

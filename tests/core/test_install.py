@@ -1,0 +1,134 @@
+import asyncio
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import workspaces
+from workspaces import Workspace, configure, current, install, owner, stats, uninstall
+
+
+def here():
+    return owner(np.ones(1))
+
+
+def test_it_reaches_this_thread_and_later_ones_until_uninstalled():
+    start = threading.Thread.start
+    with ThreadPoolExecutor(1) as earlier, ThreadPoolExecutor(1) as later:
+        earlier.submit(here).result()
+        install("app")
+        assert (here(), current().id) == ("app", "app")
+        assert [pool.submit(here).result() for pool in (earlier, later)] == [None, "app"]
+        uninstall()
+        assert (here(), later.submit(here).result(), later.submit(current).result()) == (None,) * 3
+    assert threading.Thread.start is start
+
+
+def test_a_thread_subclass_is_reached_and_freed_without_the_collector():
+    class Worker(threading.Thread):
+        def run(self):
+            self.home = here()
+
+    install("app")
+    worker = Worker()
+    worker.start()
+    worker.join()
+    assert worker.home == "app"
+    with pytest.raises(RuntimeError, match="once"):
+        worker.start()
+    gone = weakref.ref(worker)
+    del worker
+    assert (gone(), len(stats())) == (None, 1)
+
+
+def test_there_are_no_cycles_and_nothing_escapes():
+    install("app", on_escape="raise")
+    with Workspace("app") as workspace:
+        kept = np.ones(3)
+    with Workspace("other"):
+        assert here() == "other"
+    uninstall()
+    assert (workspace.stats.cycles, workspace.stats.escaped_arrays, owner(kept)) == (0, 0, "app")
+
+
+def test_inside_a_block_it_takes_over_at_the_exit():
+    with Workspace("block"):
+        install("app")
+        assert here() == "block"
+    assert here() == "app"
+    with Workspace("block"):
+        uninstall()
+        assert here() == "block"
+    assert here() is None
+
+
+def test_a_second_install_replaces_the_first_unless_it_fails():
+    install("one")
+    install("two")
+    with pytest.raises(MemoryError):
+        install("three", initial_size="100 TiB")
+    assert here() == "two"
+    uninstall()
+    assert here() is None
+
+
+def test_immediate_acts_at_each_free():
+    install(aggressiveness="immediate")
+    np.empty(10**6)[:] = 1
+    assert Workspace().stats.resident_bytes <= 4096
+
+
+def test_learning_follows_the_clock(eventually):
+    install(learning="first_loop", spill="external", overallocation=0)
+    np.empty(1000)
+    eventually(lambda: Workspace().stats.capacity == 8000)
+
+
+def test_a_refusal_is_logged_though_no_block_is_left(caplog, eventually):
+    install("app", memory_limit="1 MiB")
+    with pytest.raises(MemoryError):
+        np.empty(10**6)
+    eventually(lambda: "'app' refused" in caplog.text)
+
+
+def test_a_later_thread_preallocates_only_if_it_makes_a_large_array():
+    def resident_after(size):
+        np.ones(size)
+        return Workspace().stats.resident_bytes
+
+    install(initial_size="8 MiB")
+    assert Workspace().stats.resident_bytes == 2**23
+    with ThreadPoolExecutor(1) as pool:
+        small, large = pool.map(resident_after, [3, 3000])
+    assert small <= 8192 < 2**23 <= large
+
+
+def test_it_survives_destroy_replace_and_the_off_switch_in_every_thread():
+    install("app")
+    with ThreadPoolExecutor(1) as pool:
+
+        def everywhere(function):
+            return {function(), pool.submit(function).result()}
+
+        assert everywhere(here) == {"app"}
+        workspaces.destroy_all(all_threads=True)
+        assert [each.allocations for each in stats()] == [0, 0]
+        assert everywhere(here) == {"app"}
+        Workspace("app", alignment=4096, replace=True)
+        assert everywhere(
+            lambda: sum(each.ctypes.data % 4096 for each in map(np.ones, [1, 2]))
+        ) == {0}
+        configure(mode="bypass")
+        assert (everywhere(here), stats()) == ({None}, [])
+        configure(mode="normal")
+        assert everywhere(here) == {"app"}
+
+
+def test_inside_a_running_task_it_warns():
+    async def lifespan():
+        install()
+
+    with pytest.warns(RuntimeWarning, match="import time.*workspaces run"):
+        asyncio.run(lifespan())

@@ -1,0 +1,245 @@
+"""Page faults and physical bytes, each judged in a fresh process."""
+
+import mmap
+import os
+
+import numpy as np
+import pytest
+
+from workspaces import Workspace, _registry
+from workspaces._native import core
+
+
+def test_importing_changes_nothing(python):
+    python(
+        """
+        import os, sys, threading
+        import attrs, numpy as np, psutil
+
+        def mapped():
+            return psutil.Process().memory_info().vms
+
+        threads, start = psutil.Process().num_threads(), threading.Thread.start
+        before, modules = mapped(), {*sys.modules}
+        import workspaces
+        assert psutil.Process().num_threads() == threads and threading.Thread.start is start
+        assert mapped() - before < 8 * 2**20
+        assert workspaces.owner(np.ones(3)) is None and workspaces.stats() == []
+        loaded = {name.partition(".")[0] for name in {*sys.modules} - modules}
+        assert loaded - sys.stdlib_module_names <= {"workspaces"}, loaded
+        """,
+        prelude="",
+    )
+
+
+LOOPS = {
+    "chain": "y = np.sqrt(x * 2 + 1) - x[::-1]; z = np.concatenate([y, y]).cumsum()",
+    "phases": "a = [np.ones(9000) for _ in range(900)]; del a; np.ones(7 * 10**6)",
+    "growing": "for n in range(1, 30): a = np.ones(n * 50_000); b = a[::2].copy()",
+    "tiny and large": "a = [np.ones(500) for _ in range(1500)]; del a; np.zeros(2 * 10**6)[:] = 1",
+    "network": "h = np.maximum(m @ m, 0); g = (h - h.mean(0)) * (h > 0); w = m - g.T @ h / 9e9",
+}
+
+
+@pytest.mark.parametrize("loop", LOOPS)
+def test_a_steady_loop_takes_no_faults_from_its_third_cycle(python, loop):
+    python(f"""
+        x, m, counts = np.ones(10**6), np.ones((500, 500)), []
+        for _ in range(12):
+            with Workspace("w", aggressiveness="peaceful", huge_pages="never") as w:
+                before = faults()
+                {LOOPS[loop]}
+                counts.append(faults() - before)
+        # The interpreter's own objects take a few, and a fresh page of arrays would take more.
+        assert counts[0] > 1000 and max(counts[2:]) < 0.02 * counts[0], counts
+    """)
+
+
+def test_frees_between_scopes_do_not_release_a_loops_pages(python):
+    python("""
+        step = Workspace("w", huge_pages="never")(lambda: np.ones(10**6))
+        step(), step()
+        before = faults()
+        for _ in range(50):
+            step()
+        assert faults() - before < 100
+    """)
+
+
+def test_a_preallocation_is_resident_takes_no_faults_and_stays(python):
+    python("""
+        start = rss()
+        with Workspace("w", initial_size="64 MiB", aggressiveness="urgent") as w:
+            assert 64 <= rss() - start < 68
+            before = faults()
+            np.ones(60 * MiB, np.uint8)
+            assert faults() - before < 20
+            np.ones(100 * MiB, np.uint8)
+        eventually(lambda: rss() - start < 68)
+        assert w.stats.resident_bytes >= 64 * MiB
+        assert w.trim() >= 64 * MiB
+        assert rss() - start < 4
+    """)
+
+
+def test_immediate_releases_before_the_exit_returns(python):
+    python("""
+        start = rss()
+        with Workspace("w", initial_size="64 MiB", aggressiveness="immediate"):
+            survivor = np.ones(20 * MiB, np.uint8)
+            [np.ones(100) for _ in range(10_000)]
+            before = faults()
+            for _ in range(50):
+                np.ones(10**5)
+            assert faults() - before < 500, "nothing is released at each free inside a scope"
+        assert 20 <= rss() - start < 25
+        del survivor
+        assert rss() - start < 5
+    """)
+
+
+@pytest.mark.parametrize("level", ["urgent", "reasonable"])
+def test_an_idle_threads_pages_go_back_and_the_deallocator_ends(python, level):
+    python(f"""
+        from concurrent.futures import ThreadPoolExecutor
+        start, pool = rss(), ThreadPoolExecutor(1)
+        @Workspace("w", aggressiveness="{level}")
+        def burst():
+            return [np.ones(12_500) for _ in range(1000)][::100], np.ones(10**7).copy()
+        kept, late = pool.submit(burst).result()
+        eventually(lambda: threading.active_count() == 2)
+        assert rss() - start < late.nbytes / MiB + 5
+        del late
+        assert rss() - start < 5, "with no deallocator, a free releases its own pages"
+        assert all(array.all() for array in kept)
+    """)
+
+
+def test_a_busy_loop_sheds_one_outsized_cycle(python):
+    python("""
+        start = rss()
+        def cycle(size):
+            with Workspace("w", aggressiveness="urgent"):
+                np.ones(size)
+            return rss() - start
+        assert cycle(3 * 10**7) > 200
+        eventually(lambda: cycle(10**6) < 16)
+    """)
+
+
+def test_a_page_is_released_when_it_is_ripe_and_not_before():
+    with Workspace("w", aggressiveness="peaceful") as workspace:
+        arenas = _registry.all_arenas()
+        np.ones(2**17)
+        for _ in range(core.RIPE - 2):
+            core.tick(arenas)
+        np.ones(2**16)
+        assert workspace.stats.resident_bytes >= 2**20
+        core.tick(arenas)
+        assert 2**19 <= workspace.stats.resident_bytes <= 2**19 + 8192
+
+
+@pytest.mark.parametrize("small", [1000, 8000, 500_000])
+def test_free_pages_of_any_class_go_before_fresh_ones_are_touched(python, small):
+    python(f"""
+        total, start = 200 * MiB, rss()
+        with Workspace("w", aggressiveness="peaceful"):
+            for _ in range(2):
+                arrays = [np.ones({small}, np.uint8) for _ in range(total // {small})]
+                objects = len(arrays) * 200 / MiB
+                del arrays
+                np.ones(total, np.uint8)
+        with open("/proc/self/status") as file:
+            peak = next(int(line.split()[1]) for line in file if "VmHWM" in line) / 1024
+        assert peak - start - objects < 1.15 * 200, (peak, start, objects)
+    """)
+
+
+def test_growing_a_vast_array_does_not_hold_it_twice(python):
+    python("""
+        start = rss()
+        with Workspace("w"):
+            array, neighbour = np.ones(100 * MiB, np.uint8), np.ones(5000)
+            array.resize(110 * MiB, refcheck=False)
+        with open("/proc/self/status") as file:
+            peak = next(int(line.split()[1]) for line in file if "VmHWM" in line) / 1024
+        assert peak - start < 1.15 * 110 and array.sum() == 100 * MiB
+    """)
+
+
+def test_sparse_zeros_stay_out_of_ram_and_spare_the_cache(python):
+    python("""
+        start = rss()
+        with Workspace("w", aggressiveness="peaceful") as w:
+            for i in range(40):
+                zeros = np.zeros(50_000_000)
+                zeros[i] = 1
+                assert rss() - start < 20 and zeros[:40].sum() == 1
+                del zeros
+                before = faults()
+                np.ones(10**6)
+                assert i < 2 or faults() - before < 20
+    """)
+
+
+HUGE = """
+        def advised(address):
+            with open("/proc/self/smaps") as file:
+                for line in file:
+                    first = line.split()[0]
+                    if "-" in first:
+                        low, high = (int(part, 16) for part in first.split("-"))
+                    elif first == "VmFlags:" and low <= address < high:
+                        return "hg" in line.split()
+"""
+needs_huge_pages = pytest.mark.skipif(
+    not os.path.exists("/sys/kernel/mm/transparent_hugepage") or mmap.PAGESIZE != 4096,
+    reason="no transparent huge pages of 2 MiB",
+)
+
+
+@needs_huge_pages
+def test_huge_page_advice_is_withdrawn_around_survivors_and_given_again(python):
+    python(f"""{HUGE}
+        with Workspace("w") as w:
+            large = np.ones(64 * MiB, np.uint8)
+            base, tiny = large.ctypes.data, np.ones(3)
+            assert advised(base + 20 * MiB)
+            assert not advised(base + 3 * MiB) and not advised(tiny.ctypes.data)
+            del large
+            kept = [np.ones(100_000, np.uint8) for _ in range(600)][::10]
+            w.trim()
+            assert not any(advised(array.ctypes.data) for array in kept)
+            del kept
+            large = np.ones(64 * MiB, np.uint8)
+            assert advised(large.ctypes.data + 20 * MiB)
+    """)
+
+
+@needs_huge_pages
+@pytest.mark.parametrize(
+    ("choice", "variable", "expected"),
+    [
+        ("auto", "1", "False True"),
+        ("auto", "0", "False False"),
+        ("always", "0", "True True"),
+        ("never", "1", "False False"),
+    ],
+)
+def test_the_huge_pages_setting(python, choice, variable, expected):
+    code = f"""{HUGE}
+        with Workspace("w", huge_pages="{choice}"):
+            middling, large = [np.ones(10**5) for _ in range(12)], np.ones(2 * 10**6)
+            print(advised(middling[-2].ctypes.data), advised(large.ctypes.data + 8 * MiB))
+    """
+    assert python(code, env={"NUMPY_MADVISE_HUGEPAGE": variable}).strip() == expected
+
+
+def test_trim_gives_back_the_c_heaps_free_pages_too(python):
+    python("""
+        import platform
+        start = rss()
+        kept = [np.ones(1000) for _ in range(10_000)][::1000]
+        assert trim() == 0
+        assert rss() - start < 10 or platform.libc_ver()[0] != "glibc"
+    """)
