@@ -19,25 +19,16 @@ class Event(NamedTuple):
     made: bool
 
 
-class _Watched(core.Door):
-    """Ordinary memory is out of sight, so it is routed through our handler."""
-
-    def _target(self) -> int:
-        scope = core.innermost()
-        return core.UNCHANGED if scope is not None and scope.arena is not None else core.WATCHED
-
-
 @contextlib.contextmanager
 def watching(*, logging: bool = False) -> Iterator[int]:
-    """Record the sites of this context's arrays, and of those in any workspace.
+    """Record the sites of new arrays in every thread, wherever their memory comes from.
 
     Yields the position in the log of events, which is kept only if ``logging``.
     """
     _sites.prepare()
     position = core.watch(1, logging)
     try:
-        with _Watched():
-            yield position
+        yield position
     finally:
         core.watch(-1, logging)
 

@@ -8,6 +8,8 @@ _T = TypeVar("_T")
 
 # Outcome, cause, errno, request, usage, limit.
 _Breach: TypeAlias = tuple[int, int, int, int, int, int]
+# File, line, arrays, bytes; then the file and line in an installed package, or "" and 0.
+_Site: TypeAlias = tuple[str, int, int, int, str, int]
 
 NO_LIMIT: int
 RIPE: int  # the age at which an idle page is released; it starts at 1
@@ -23,6 +25,11 @@ CAUSE_REQUEST: int
 CAUSE_CAPACITY: int
 OUTCOME_TINY: int
 OUTCOME_REFUSED: int
+
+RANK_OWN: int
+RANK_INSTALLED: int  # may be the user's own package
+RANK_PLUMBING: int  # is not
+RANK_RUNNER: int  # calls the user's code
 
 # What Door._target may return in place of an arena.
 ORDINARY: int  # NumPy's default handler
@@ -141,15 +148,24 @@ def trim_rest() -> None:
 def check() -> None:
     """Raise AssertionError if any arena's records disagree."""
 
-def set_library_prefixes(prefixes: tuple[bytes, ...], /) -> None: ...
+def set_file_ranks(rules: tuple[tuple[str, int], ...], /) -> None:
+    """A file has the rank of the first rule whose text is in its name, else RANK_OWN."""
+
 def watch(change: int, logging: bool, /) -> int:
     """Add 1 or -1 to those who want all arrays watched. Return the length of the log."""
 
 def logged_events() -> bytes:
     """Return the log: address, size (0 for a free) and thread, as unsigned 64-bit integers."""
 
-def live_sites(overdue_in: Arena | None, /) -> list[tuple[str, int, int, int]]:
-    """Return file, line, arrays and bytes for each site with watched arrays alive."""
+def live_sites(overdue_in: Arena | None, /) -> list[_Site]:
+    """Return the sites that have watched arrays alive."""
 
+def peak_sites() -> list[_Site]:
+    """Return the sites as they were when watched arrays had the most bytes."""
+
+def watched_bytes() -> tuple[int, int]:
+    """Return the bytes of the watched arrays now, and at their peak."""
+
+def reset_peak() -> None: ...
 def lost_count() -> int:
     """Return how many arrays or events went unrecorded for lack of memory."""

@@ -1,19 +1,23 @@
 /* Watching allocations: the line that made each live array, and a log of arrays made and freed.
  *
- * Off until somebody asks. A site is the innermost frame whose file is not under one of the
- * library prefixes. Finding it runs no Python code, since NumPy is in the middle of something.
- *
- * The table has a lock of its own, which comes before the registry's. If memory for it runs
- * out, arrays go unwatched and are counted as lost.
+ * Off until somebody asks. The table has a lock of its own, which comes before the registry's. If
+ * memory for it runs out, arrays go unwatched and are counted as lost.
  */
-#include "binding.h"
+#include "places.h"
 
 #define LEAST_SLOTS 1024
-#define LIBRARY (-1)
+#define RECENT_SITES 256
+#define NO_SITE (-1)
+#define SCATTER 0x9e3779b97f4a7c15
+#define UNCACHED_SIZE 4096
 
 typedef struct {
-    uint32_t file, line;
+    Origin origin;
     Count live;
+    /* What was live at the peak numbered `peak`, saved at the site's first change after it. So a
+     * new peak need visit no site. */
+    Count at_peak;
+    uint64_t peak;
 } Site;
 
 typedef struct {
@@ -28,15 +32,13 @@ static Watched *slots; /* open addressing; address 0 marks an empty slot */
 static uint64_t slot_count, lost;
 static Site *sites;
 static uint64_t site_count, site_room;
+static uint64_t live_bytes, peak_bytes, peak_number;
 static Event *events;
 static uint64_t event_count, event_room, loggers;
 
 /* These are under the GIL. */
-static PyObject *prefixes;     /* a tuple of bytes */
-static PyObject *file_numbers; /* name -> index in file_names, or LIBRARY */
-static PyObject *file_names;
-static PyObject *site_numbers; /* file << 32 | line -> index in sites */
-static PyObject *filename_name, *back_name;
+static PyObject *site_numbers; /* an Origin's bytes -> index in sites */
+static uint32_t recent_sites[RECENT_SITES];
 
 static void take_lock(void) { pthread_mutex_lock(&lock); }
 static void drop_lock(void) { pthread_mutex_unlock(&lock); }
@@ -58,7 +60,7 @@ static bool make_room(void *array, uint64_t count, uint64_t *room, size_t each)
 
 /* ---- The table of live arrays ---- */
 
-static uint64_t home(uint64_t address) { return address * 0x9e3779b97f4a7c15 >> 24 & (slot_count - 1); }
+static uint64_t home(uint64_t address) { return address * SCATTER >> 24 & (slot_count - 1); }
 
 static uint64_t slot_of(uint64_t address)
 {
@@ -94,6 +96,27 @@ static void log_event(uint64_t address, uint64_t size)
         lost++;
 }
 
+static Count at_peak(const Site *site) { return site->peak == peak_number ? site->at_peak : site->live; }
+
+static void mark_peak(void)
+{
+    peak_bytes = live_bytes;
+    peak_number++;
+}
+
+/* `sign` is 1 for an array made, -1 for one gone. */
+static void charge(Watched entry, int sign)
+{
+    Site *site = &sites[entry.site];
+    site->at_peak = at_peak(site);
+    site->peak = peak_number;
+    uint64_t arrays = (uint64_t)(int64_t)sign, bytes = entry.size * arrays; /* modulo 2^64 */
+    site->live.arrays += arrays;
+    site->live.bytes += bytes;
+    if ((live_bytes += bytes) > peak_bytes)
+        mark_peak();
+}
+
 static void insert(Watched entry)
 {
     if (watched_count * 2 >= slot_count && !rehash(larger(slot_count * 2, LEAST_SLOTS))) {
@@ -102,8 +125,7 @@ static void insert(Watched entry)
     }
     slots[slot_of(entry.address)] = entry;
     watched_count++;
-    sites[entry.site].live.arrays++;
-    sites[entry.site].live.bytes += entry.size;
+    charge(entry, 1);
     log_event(entry.address, entry.size + !entry.size);
 }
 
@@ -126,8 +148,7 @@ bool watch_remove(uint64_t address, Watched *entry)
                 hole = i;
             }
         slots[hole].address = 0;
-        sites[entry->site].live.arrays--;
-        sites[entry->site].live.bytes -= entry->size;
+        charge(*entry, -1);
         log_event(address, 0);
         if (--watched_count * 16 < slot_count && slot_count > LEAST_SLOTS)
             rehash(slot_count / 2);
@@ -138,114 +159,118 @@ bool watch_remove(uint64_t address, Watched *entry)
 
 /* ---- Sites ---- */
 
-static long remember(PyObject *table, PyObject *key, long number)
+static long find_or_add_site(Origin origin)
 {
-    PyObject *value = PyLong_FromLong(number);
-    int failed = !value || PyDict_SetItem(table, key, value);
-    Py_XDECREF(value);
-    return failed ? LIBRARY : number;
-}
-
-static bool is_library(PyObject *name)
-{
-    Py_ssize_t length;
-    const char *text = PyUnicode_AsUTF8AndSize(name, &length);
-    PyErr_Clear();
-    for (Py_ssize_t i = 0; text && i < PyTuple_Size(prefixes); i++) {
-        PyObject *prefix = PyTuple_GetItem(prefixes, i);
-        if (!strncmp(text, PyBytes_AsString(prefix), (size_t)PyBytes_Size(prefix)))
-            return true;
-    }
-    return false;
-}
-
-static long file_number(PyObject *frame)
-{
-    PyObject *code = (PyObject *)PyFrame_GetCode((PyFrameObject *)frame);
-    PyObject *name = PyObject_GetAttr(code, filename_name);
-    long number = LIBRARY;
-    if (name && PyUnicode_CheckExact(name)) {
-        PyObject *known = PyDict_GetItemWithError(file_numbers, name);
-        if (known)
-            number = PyLong_AsLong(known);
-        else if (is_library(name))
-            remember(file_numbers, name, LIBRARY);
-        else if (!PyList_Append(file_names, name))
-            number = remember(file_numbers, name, PyList_Size(file_names) - 1);
-    }
-    Py_XDECREF(name);
-    Py_DECREF(code);
-    return number;
-}
-
-static long site_number(uint32_t file, uint32_t line)
-{
-    PyObject *key = PyLong_FromUnsignedLongLong((uint64_t)file << 32 | line);
+    PyObject *key = PyBytes_FromStringAndSize((const char *)&origin, sizeof origin);
     PyObject *known = key ? PyDict_GetItemWithError(site_numbers, key) : NULL;
-    long number = known ? PyLong_AsLong(known) : LIBRARY;
+    long number = known ? PyLong_AsLong(known) : NO_SITE;
     if (key && !known) {
         take_lock();
         if (make_room(&sites, site_count, &site_room, sizeof *sites))
-            sites[number = (long)site_count++] = (Site){.file = file, .line = line};
+            sites[number = (long)site_count++] = (Site){.origin = origin};
         drop_lock();
-        number = remember(site_numbers, key, number);
+        PyObject *value = number == NO_SITE ? NULL : PyLong_FromLong(number);
+        if (!value || PyDict_SetItem(site_numbers, key, value))
+            number = NO_SITE;
+        Py_XDECREF(value);
     }
     Py_XDECREF(key);
     return number;
 }
 
-/* File 0, line 0 stands for a stack that is all library code. */
-static long current_site(void)
+/* Sites are added only under the GIL, so their origins can be read without the lock. */
+static long site_of(Origin origin)
 {
-    PyObject *frame = Py_XNewRef((PyObject *)PyEval_GetFrame());
-    long file = LIBRARY;
-    while (frame && frame != Py_None && (file = file_number(frame)) == LIBRARY) {
-        PyObject *back = PyObject_GetAttr(frame, back_name);
-        Py_DECREF(frame);
-        frame = back;
-    }
-    int line = file == LIBRARY ? 0 : PyFrame_GetLineNumber((PyFrameObject *)frame);
-    Py_XDECREF(frame);
-    return site_number(file == LIBRARY ? 0 : (uint32_t)file, line > 0 ? (uint32_t)line : 0);
+    uint32_t *recent = &recent_sites[(origin.place + origin.via * 31) * SCATTER >> 40 & (RECENT_SITES - 1)];
+    if (*recent < site_count && !memcmp(&sites[*recent].origin, &origin, sizeof origin))
+        return *recent;
+    long site = find_or_add_site(origin);
+    *recent = (uint32_t)site;
+    return site;
 }
 
 void watch_made(uint64_t address, uint64_t size)
 {
-    PyObject *type, *value, *traceback;
-    PyErr_Fetch(&type, &value, &traceback);
+    PyObject *type = NULL, *value = NULL, *traceback = NULL;
+    if (PyErr_Occurred())
+        PyErr_Fetch(&type, &value, &traceback);
     int collecting = PyGC_Disable();
-    long site = current_site();
+    long site = site_of(places_now());
     if (collecting)
         PyGC_Enable();
-    PyErr_Restore(type, value, traceback);
+    if (type || PyErr_Occurred())
+        PyErr_Restore(type, value, traceback);
 
     take_lock();
-    if (site == LIBRARY)
+    if (site == NO_SITE)
         lost++;
     else
         insert((Watched){address, size, (uint32_t)site});
     drop_lock();
 }
 
-/* ---- For Python. No object is made under the lock, since that can free an array. ---- */
+/* ---- Ordinary memory ----
+ *
+ * A handler is set for one context, but arrays are also made in other threads, in `outside()` and
+ * under bypass. So the first to watch wraps NumPy's default handler itself. The wrapper stays,
+ * since watched arrays may die at any time later. */
 
-static PyObject *set_library_prefixes(PyObject *Py_UNUSED(module), PyObject *tuple)
+static PyDataMem_Handler wrapper;
+static PyDataMemAllocator ordinary;
+
+static void *noted(void *block, size_t size)
 {
-    for (Py_ssize_t i = 0; i < PyTuple_Size(tuple); i++)
-        if (!PyBytes_AsString(PyTuple_GetItem(tuple, i)))
-            return NULL;
-    if (PyErr_Occurred())
-        return NULL;
-    Py_DECREF(prefixes);
-    prefixes = Py_NewRef(tuple);
-    PyDict_Clear(file_numbers);
-    Py_RETURN_NONE;
+    if (block && watch_all)
+        watch_made((uint64_t)block, size);
+    return block;
 }
+
+static void *wrapped_malloc(void *context, size_t size) { return noted(ordinary.malloc(context, size), size); }
+
+static void *wrapped_calloc(void *context, size_t count, size_t each)
+{
+    return noted(ordinary.calloc(context, count, each), count * each);
+}
+
+static void *wrapped_realloc(void *context, void *block, size_t size)
+{
+    Watched entry;
+    bool watched = block && watched_count && watch_remove((uint64_t)block, &entry);
+    void *moved = ordinary.realloc(context, block, size);
+    if (watched)
+        watch_restore(moved ? (Watched){(uint64_t)moved, size, entry.site} : entry);
+    return moved;
+}
+
+static void wrapped_free(void *context, void *block, size_t size)
+{
+    if (block && watched_count)
+        watch_remove((uint64_t)block, &(Watched){0});
+    /* The size only picks a bin in NumPy's cache of small blocks. With varying sizes that cache
+     * fills for thousands of calls, which would pass for a leak in the C heap. */
+    ordinary.free(context, block, watch_all ? larger(size, UNCACHED_SIZE) : size);
+}
+
+static int wrap_default_handler(void)
+{
+    if (ordinary.malloc)
+        return 0;
+    PyDataMem_Handler *handler = PyCapsule_GetPointer(PyDataMem_DefaultHandler, "mem_handler");
+    if (!handler)
+        return -1;
+    wrapper = *handler;
+    ordinary = handler->allocator;
+    wrapper.allocator =
+        (PyDataMemAllocator){ordinary.ctx, wrapped_malloc, wrapped_calloc, wrapped_realloc, wrapped_free};
+    return PyCapsule_SetPointer(PyDataMem_DefaultHandler, &wrapper);
+}
+
+/* ---- For Python. No object is made under the lock, since that can free an array. ---- */
 
 static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
     int change, logging;
-    if (!PyArg_ParseTuple(arguments, "ip", &change, &logging))
+    if (!PyArg_ParseTuple(arguments, "ip", &change, &logging) || wrap_default_handler())
         return NULL;
     watch_all += (uint64_t)change;
     take_lock();
@@ -286,29 +311,60 @@ static void recount(Site *copy, Arena *arena)
     }
 }
 
-static PyObject *live_sites(PyObject *Py_UNUSED(module), PyObject *arena)
+/* `arena` may be NULL. */
+static PyObject *list_sites(Arena *arena, bool peak)
 {
     take_lock();
     uint64_t count = site_count;
     Site *copy = malloc(count * sizeof *copy + 1);
     if (copy && count) {
         memcpy(copy, sites, count * sizeof *copy);
-        if (PyObject_TypeCheck(arena, arena_type))
-            recount(copy, ((ArenaObject *)arena)->arena);
+        if (arena)
+            recount(copy, arena);
+        for (Site *site = copy; peak && site < copy + count; site++)
+            site->live = at_peak(site);
     }
     drop_lock();
     PyObject *list = copy ? PyList_New(0) : PyErr_NoMemory();
     for (Site *site = copy; list && site < copy + count; site++) {
         if (!site->live.arrays)
             continue;
-        PyObject *row = Py_BuildValue("(OIKK)", PyList_GetItem(file_names, site->file), site->line,
-                                      site->live.arrays, site->live.bytes);
+        Origin origin = site->origin;
+        PyObject *row = Py_BuildValue("(OIKKOI)", place_file(origin.place), place_line(origin.place),
+                                      site->live.arrays, site->live.bytes, place_file(origin.via),
+                                      place_line(origin.via));
         if (!row || PyList_Append(list, row))
             Py_CLEAR(list);
         Py_XDECREF(row);
     }
     free(copy);
     return list;
+}
+
+static PyObject *live_sites(PyObject *Py_UNUSED(module), PyObject *arena)
+{
+    return list_sites(PyObject_TypeCheck(arena, arena_type) ? ((ArenaObject *)arena)->arena : NULL, false);
+}
+
+static PyObject *peak_sites(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    return list_sites(NULL, true);
+}
+
+static PyObject *watched_bytes(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    take_lock();
+    unsigned long long live = live_bytes, peak = peak_bytes;
+    drop_lock();
+    return Py_BuildValue("(KK)", live, peak);
+}
+
+static PyObject *reset_peak(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    take_lock();
+    mark_peak();
+    drop_lock();
+    Py_RETURN_NONE;
 }
 
 static PyObject *lost_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
@@ -320,19 +376,18 @@ static PyObject *lost_count(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ign
 }
 
 static PyMethodDef functions[] = {
-    {"set_library_prefixes", set_library_prefixes, METH_O, NULL},
     {"watch", watch, METH_VARARGS, NULL},
     {"logged_events", logged_events, METH_NOARGS, NULL},
     {"live_sites", live_sites, METH_O, NULL},
+    {"peak_sites", peak_sites, METH_NOARGS, NULL},
+    {"watched_bytes", watched_bytes, METH_NOARGS, NULL},
+    {"reset_peak", reset_peak, METH_NOARGS, NULL},
     {"lost_count", lost_count, METH_NOARGS, NULL},
     {0},
 };
 
 int add_watch_functions(PyObject *module)
 {
-    bool made = (prefixes = PyTuple_New(0)) && (file_numbers = PyDict_New()) &&
-                (site_numbers = PyDict_New()) && (file_names = Py_BuildValue("[s]", "")) &&
-                (filename_name = PyUnicode_InternFromString("co_filename")) &&
-                (back_name = PyUnicode_InternFromString("f_back"));
-    return made ? PyModule_AddFunctions(module, functions) : -1;
+    return -(!(site_numbers = PyDict_New()) || add_place_functions(module) ||
+             PyModule_AddFunctions(module, functions));
 }

@@ -1,0 +1,68 @@
+"""Time loops of tiny arrays while their sites are recorded, against the same loops without.
+
+The exit status is 1 if recording makes any loop more than twice as slow.
+"""
+
+import contextlib
+import timeit
+from functools import partial
+
+import click
+import numpy as np
+from _child import Child
+from _contestants import CONTESTANTS, OURS
+from _method import median_ratio, take_turns
+from _report import POSITIVE, Figure, Script, conclude, progress, rounds_option
+
+LOOPS = {
+    "np.empty(4)": "np.empty(4)",
+    "a + a": "a + a",
+    "np.sqrt(a * a + 1).sum()": "np.sqrt(a * a + 1).sum()",
+    "np.ones(4), which is Python": "np.ones(4)",
+    "np.mean(np.stack([a, a]))": "np.mean(np.stack([a, a]))",
+    "1,000 arrays alive": "[a + a for _ in range(1000)]",
+}
+# Python's own look-up of a line takes the longer, the more code comes before it.
+PREAMBLE = "b = 1 + a.size\n" * 1000
+PLACES = ("in a workspace", "outside")
+
+
+class Loop:
+    def __init__(self, statement: str, place: str, recording: bool) -> None:
+        from workspaces import Workspace, _tracing
+
+        self._timer = timeit.Timer(statement, PREAMBLE, globals={"np": np, "a": np.ones(4)})
+        self._contexts = contextlib.ExitStack()
+        if recording:
+            self._contexts.enter_context(_tracing.watching())
+        if place != "outside":
+            self._contexts.enter_context(Workspace("loop"))
+
+    def time(self, count: int) -> float:
+        self._timer.timeit(1)
+        return self._timer.timeit(count) / count
+
+
+def cost(statement: str, place: str, rounds: int, stretch: float) -> float:
+    start = partial(Child, CONTESTANTS[OURS], Loop, statement, place, cores=1)
+    with start(True) as recorded, start(False) as plain:
+        count = max(1, round(stretch / plain.call("time", 20)))
+        turns = {child: partial(child.call, "time", count) for child in (recorded, plain)}
+        return median_ratio(*take_turns(turns, rounds).values())
+
+
+@click.command(cls=Script, help=__doc__)
+@rounds_option
+@click.option("--stretch", type=POSITIVE, default=0.02, help="Seconds timed in a turn.")
+def main(rounds: int, stretch: float) -> None:
+    conclude(
+        [
+            Figure(f"{name}, {place}", cost(LOOPS[name], place, rounds, stretch), at_most=2)
+            for name in progress(LOOPS)
+            for place in PLACES
+        ]
+    )
+
+
+if __name__ == "__main__":
+    main()
