@@ -243,3 +243,14 @@ def test_trim_gives_back_the_c_heaps_free_pages_too(python):
         assert trim() == 0
         assert rss() - start < 10 or platform.libc_ver()[0] != "glibc"
     """)
+
+
+def test_a_little_survivor_does_not_split_the_holes_of_large_arrays():
+    workspace, points = Workspace("w"), np.ones((500, 8))
+    for cycle in range(12):
+        with workspace:
+            nearest = ((points[:, None] - points) ** 2).sum(axis=-1).min(axis=1).repeat(2)
+        assert workspace.stats.resident_bytes <= 1.15 * workspace.stats.peak_bytes
+        if cycle % 4 == 3:
+            workspace.trim()
+    assert not nearest.any()

@@ -93,7 +93,7 @@ Arena *arena_open(Ledger *ledger, Placement placement)
             remove_idle(arena);
             books_restart(&arena->books);
             arena->state = ARENA_IN_USE;
-            arena->ceiling = arena->sparse = 0;
+            arena->ceiling = arena->sparse = arena->largest = 0;
             memset(arena->demands, 0, sizeof arena->demands);
             arena->attend_cycles = arena->attend_peak = NO_LIMIT;
             update_eager(arena);

@@ -3,6 +3,8 @@
  *   block    the memory of one array.
  *   space    a list of segments, with their free ranges. Slabs and large blocks have one each.
  *   slab     SLAB_SIZE bytes of small blocks, all of one size class.
+ *   annex    a little segment for blocks that are dwarfed by the arena's largest. One of those,
+ *            surviving in the middle of a large hole, would send the next large block elsewhere.
  *   tended   the deallocator is watching, so a free may leave its pages resident.
  *   retired  given up by its thread. While arrays survive in it, it is a remnant, which the next
  *            arena of the same workspace takes over. Thus short threads don't multiply mappings.
@@ -60,6 +62,8 @@ typedef struct Arena {
     Books books;
     struct Slab *slabs[SLAB_CLASSES]; /* each class's slabs with room; the head may be full */
     Space spaces[SPACE_LONE + 1];
+    Segment *annex;   /* or NULL; one of the large space's */
+    uint64_t largest; /* request so far */
     PageCounts counts, lone_counts;
     Habits habits;
 

@@ -64,7 +64,7 @@ void ranges_unlist(Ranges *ranges, Range *range)
         ranges->levels[tier] &= ~((uint64_t)1 << c.level);
 }
 
-static Range *fit_in_tier(const Ranges *ranges, Tier tier, uint64_t size)
+Range *ranges_fit(const Ranges *ranges, Tier tier, uint64_t size)
 {
     Class c = class_of(size);
     Range *range = head_of(ranges, tier, c);
@@ -81,12 +81,6 @@ static Range *fit_in_tier(const Ranges *ranges, Tier tier, uint64_t size)
         steps = ranges->steps[tier][c.level];
     }
     return ranges->heads[tier][c.level][__builtin_ctz(steps)];
-}
-
-Range *ranges_fit(const Ranges *ranges, uint64_t size)
-{
-    Range *range = fit_in_tier(ranges, TIER_WARM, size);
-    return range ? range : fit_in_tier(ranges, TIER_COLD, size);
 }
 
 static Range *split(Range *range, uint64_t size)

@@ -6,7 +6,7 @@
  * coalescing take constant time and cannot fail. Unused entries are all zero bits, so the
  * caller may drop the table's pages under a long range.
  *
- * Free ranges are listed in tiers, and a fit prefers the lower tier. The functions that produce
+ * Free ranges are listed in tiers, and a fit looks in one of them. The functions that produce
  * a free range return it unlisted, for the caller to pass to ranges_list with a tier.
  */
 #ifndef WORKSPACES_RANGES_H
@@ -24,7 +24,7 @@
 #define RANGE_STEPS (1 << RANGE_STEP_BITS)
 
 typedef enum { RANGE_UNUSED, RANGE_FREE, RANGE_TAKEN } RangeState;
-typedef enum { TIER_WARM, TIER_COLD, TIER_UNLISTED } Tier;
+typedef enum { TIER_WARM, TIER_COLD, TIER_ASIDE, TIER_UNLISTED } Tier;
 
 typedef struct Range {
     uint64_t start;
@@ -56,7 +56,7 @@ void ranges_list(Ranges *ranges, Range *range, Tier tier);
 void ranges_unlist(Ranges *ranges, Range *range);
 
 /* A listed range of at least `size`, or NULL. */
-Range *ranges_fit(const Ranges *ranges, uint64_t size);
+Range *ranges_fit(const Ranges *ranges, Tier tier, uint64_t size);
 
 /* Take the front of a free range. Returns the rest, or NULL if that was too short to stand alone
  * and was taken too. */

@@ -57,6 +57,7 @@ typedef struct Segment {
     PageCounts counts, *arena_counts;
     uint64_t reach;     /* no page from this address on has any state */
     uint64_t huge_from; /* no huge pages below this address */
+    bool aside;         /* it is its arena's annex */
     bool has_ghosts;    /* may have */
     size_t record_bytes;
     struct Segment *next, *previous;

@@ -4,6 +4,8 @@
 #include "arena.h"
 
 #define PLAIN_START (4 * MIB) /* of an arena: a huge page there would dwarf a small workload */
+#define ANNEX_SIZE (4 * MIB)
+#define DWARFED_BY 32
 
 static uint64_t clamp(uint64_t n, uint64_t low, uint64_t high) { return smaller(larger(n, low), high); }
 
@@ -16,7 +18,7 @@ static Ranges *ranges_of(const Segment *segment)
 void space_list(Segment *segment, Range *range)
 {
     uint64_t probe = smaller(range->start + segment_page(segment), range_end(range)) - 1;
-    Tier tier = segment_is_resident(segment, probe) ? TIER_WARM : TIER_COLD;
+    Tier tier = segment->aside ? TIER_ASIDE : segment_is_resident(segment, probe) ? TIER_WARM : TIER_COLD;
     ranges_list(ranges_of(segment), range, segment->seal ? TIER_UNLISTED : tier);
 }
 
@@ -44,6 +46,8 @@ void space_add(Segment *segment)
 void space_remove(Segment *segment)
 {
     Space *space = &segment->arena->spaces[segment->space];
+    if (segment->aside)
+        segment->arena->annex = NULL;
     if (segment->space != SPACE_LONE)
         ranges_unlist(space->ranges, segment->table);
     *(segment->previous ? &segment->previous->next : &space->segments) = segment->next;
@@ -93,6 +97,28 @@ static uint64_t room_to_spare(const Arena *arena, SpaceKind kind, uint64_t neede
     return clamp(larger(larger(2 * mapped, needed), expected), 64 * MIB, 1024 * MIB);
 }
 
+static Range *fit(const Ranges *ranges, uint64_t size)
+{
+    Range *range = ranges_fit(ranges, TIER_WARM, size);
+    return range ? range : ranges_fit(ranges, TIER_COLD, size);
+}
+
+/* Not where there is a preallocation, whose point is that nothing faults. */
+static Range *fit_aside(Arena *arena, uint64_t size)
+{
+    arena->largest = larger(arena->largest, size);
+    if (size > arena->largest / DWARFED_BY || size > ANNEX_SIZE / 4 || arena->counts.spare ||
+        arena->placement.backing != &ram_backing)
+        return NULL;
+    int error;
+    if (!arena->annex && (arena->annex = map(arena, SPACE_LARGE, ANNEX_SIZE, 0, &error))) {
+        arena->annex->aside = true;
+        arena->annex->huge_from += ANNEX_SIZE;
+        space_add(arena->annex);
+    }
+    return ranges_fit(arena->spaces[SPACE_LARGE].ranges, TIER_ASIDE, size);
+}
+
 static __attribute__((cold)) Range *grow(Arena *arena, SpaceKind kind, uint64_t size, int *error)
 {
     Space *space = &arena->spaces[kind];
@@ -103,7 +129,7 @@ static __attribute__((cold)) Range *grow(Arena *arena, SpaceKind kind, uint64_t 
         arena->owed = 0;
     }
     fork_reclaim(arena);
-    Range *range = ranges_fit(space->ranges, size);
+    Range *range = fit(space->ranges, size);
     if (range)
         return range;
     if (arena->habits.frugal)
@@ -119,8 +145,8 @@ static __attribute__((cold)) Range *grow(Arena *arena, SpaceKind kind, uint64_t 
 Range *space_take(Arena *arena, SpaceKind kind, uint64_t size, int *error)
 {
     Ranges *ranges = arena->spaces[kind].ranges;
-    Range *range = ranges_fit(ranges, size);
-    if (!range && !(range = grow(arena, kind, size, error)))
+    Range *range = kind == SPACE_LARGE ? fit_aside(arena, size) : NULL;
+    if (!range && !(range = fit(ranges, size)) && !(range = grow(arena, kind, size, error)))
         return NULL;
     Range *rest = ranges_take(ranges, range, size);
     if (rest)
