@@ -17,12 +17,18 @@ class ClosedError(WorkspaceError, RuntimeError):
     __module__ = "workspaces.feed"
 
 
+class WorkerError(WorkspaceError, RuntimeError):
+    """A worker died or cannot be reached, or its own error cannot be raised as it is."""
+
+    __module__ = "workspaces.feed"
+
+
 class FeedTimeoutError(WorkspaceError, TimeoutError):
     """A wait ran out, and nothing has changed."""
 
 
 class FeedTypeError(WorkspaceError, TypeError):
-    """An argument is of the wrong kind."""
+    """An argument or a result is of the wrong kind."""
 
 
 def positive(name: str, value: int) -> int:

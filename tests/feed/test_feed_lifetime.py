@@ -1,0 +1,251 @@
+"""Whole programs: start methods, signals, and the death of either side."""
+
+import contextlib
+import os
+import signal
+import subprocess
+import sys
+import textwrap
+
+import psutil
+import pytest
+
+METHODS = ["fork", "spawn", "forkserver"]
+
+PRELUDE = """
+import ctypes, functools, itertools, multiprocessing, os, pathlib, signal, sys, time
+import numpy as np
+from workspaces.feed import *
+from workspaces.feed import _prefetch
+
+_prefetch.GRACE = 0.2
+
+def load(n):
+    return os.getpid(), np.full(100_000, n)
+
+def counted(counter, n):
+    with counter.get_lock():
+        counter.value += 1
+    return load(n)
+
+def stuck(n):
+    print(os.getpid(), flush=True)
+    while True:
+        ctypes.PyDLL(None).sleep(600)  # With the GIL held.
+
+def remote(fn, items=range(10**9), workers=2):
+    return prefetch_map(fn, items, workers=workers, processes=True)
+
+def error_of(batches):
+    try:
+        for _ in batches:
+            pass
+    except Exception as error:
+        return f"{type(error).__name__}: {error}"
+"""
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Start a program in a process group of its own, of which nothing may be left at the end."""
+    with contextlib.ExitStack() as stack:
+
+        def start(code, method="fork", guard='if __name__ == "__main__":'):
+            body = f"multiprocessing.set_start_method({method!r}, True)\n{textwrap.dedent(code)}"
+            script = tmp_path / "program.py"
+            script.write_text(f"{PRELUDE}\n{guard}\n{textwrap.indent(body, '    ')}")
+            program = subprocess.Popen(
+                [sys.executable, "-W", "error", "-W", "ignore::DeprecationWarning", script],
+                env={**os.environ, "OPENBLAS_NUM_THREADS": "1"},
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                text=True,
+                start_new_session=True,
+            )
+            stack.enter_context(program)
+            stack.callback(end_group, program)
+            return program
+
+        yield start
+
+
+def end_group(program):
+    if program.returncode is None:
+        os.killpg(program.pid, signal.SIGKILL)
+
+
+def finish(program, status=0):
+    """The pipes end only once every process that inherited them has gone."""
+    out, errors = program.communicate(timeout=60)
+    assert (program.returncode, errors) == (status, "")
+    return out
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_batches_arrive_in_shared_memory_and_outlast_a_fork(start, method):
+    code = """
+        counter = multiprocessing.Value("i", 0)
+        batches = remote(functools.partial(counted, counter), range(60))
+        _, kept = next(batches)
+        _, held = next(batches)
+        assert "memfd:workspaces" in pathlib.Path("/proc/self/maps").read_text()
+        reading, writing = os.pipe()
+        if not (pid := os.fork()):
+            kept[:] = -1
+            os.read(reading, 1)
+            sys.exit(0 if (held == 1).all() else 1)
+        del held
+        assert all((array == n).all() for n, (_, array) in enumerate(batches, 2))
+        os.write(writing, b".")
+        print(os.waitpid(pid, 0)[1], counter.value, set(kept.tolist()))
+    """
+    assert finish(start(code, method)) == "0 60 {0}\n"
+
+
+def test_a_child_that_exits_in_the_ordinary_way_leaves_the_workers_alone(start):
+    code = """
+        batches = remote(load, range(60))
+        if not (pid := os.fork()):
+            sys.exit()
+        print(os.waitpid(pid, 0)[1], sum(1 for _ in batches))
+    """
+    assert finish(start(code)) == "0 60\n"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_killed_worker_is_named_and_its_batches_stay_right(start, method):
+    code = """
+        batches = remote(load)
+        pid, kept = next(batches)
+        os.kill(pid, signal.SIGKILL)
+        print(error_of(batches).replace(str(pid), "N"), set(kept.tolist()))
+    """
+    out = finish(start(code, method))
+    assert out.startswith("WorkerError: Worker process N was killed by SIGKILL.")
+    assert out.endswith("{0}\n")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "remote(lambda n: time.sleep(600) if n == 0 else die())",
+        "remote(lambda n: die() if os.fork() else time.sleep(3) or os._exit(0), workers=1)",
+        "remote(lambda n: signal.setitimer(0, 0.1), itertools.chain([0], map(time.sleep, [600])))",
+    ],
+    ids=["behind a stuck one", "whose child holds its socket", "while idle"],
+)
+def test_a_death_is_noticed(start, case):
+    code = f"""
+        die = lambda: signal.raise_signal(signal.SIGALRM)
+        print(error_of({case}))
+    """
+    assert "was killed by SIGALRM" in start(code).stdout.readline()
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_stuck_workers_die_with_the_consumer_and_leave_nothing(start, method):
+    program = start("next(remote(stuck))", method)
+    for _ in range(2):
+        worker = psutil.Process(int(program.stdout.readline()))
+        assert not [each for each in worker.memory_maps() if each.path.startswith("/dev/shm")]
+    program.kill()
+    finish(program, -signal.SIGKILL)
+
+
+def test_workers_die_with_the_consumer_though_its_child_lives(start, eventually):
+    code = """
+        batches = remote(load, workers=1)
+        pid, kept = next(batches)
+        if not os.fork():
+            signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGUSR1])
+            print(pid, os.getpid(), flush=True)
+            signal.sigwait([signal.SIGUSR1])
+            print(set(kept.tolist()), flush=True)
+            os._exit(0)
+        time.sleep(600)
+    """
+    program = start(code)
+    worker, child = map(int, program.stdout.readline().split())
+    program.kill()
+
+    def has_gone():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(worker).status() == psutil.STATUS_ZOMBIE
+        return True
+
+    eventually(has_gone)
+    os.kill(child, signal.SIGUSR1)
+    assert finish(program, -signal.SIGKILL) == "{0}\n"
+
+
+WAITS = {
+    "get": "print(flush=True) or Repository(1).get()",
+    "prefetch": "next(prefetch(print(flush=True) or time.sleep(600) for _ in [0]))",
+    "threads": "next(prefetch_map(lambda _: print(flush=True) or time.sleep(600), [0]))",
+    "processes": "next(remote(stuck, [0], workers=1))",
+}
+
+
+@pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
+def test_ctrl_c_reaches_the_consumer_alone(start, wait):
+    code = f"""
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        try:
+            {wait}
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    program = start(code)
+    program.stdout.readline()
+    os.killpg(program.pid, signal.SIGINT)
+    assert finish(program) == "interrupted\n"
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_program_exits_with_iterators_open(start, method):
+    code = """
+        busy = [prefetch(map(load, itertools.count())), prefetch_map(load, itertools.count())]
+        busy.append(remote(load, workers=1))
+        kept = [next(each) for each in busy]
+        idle = [prefetch(map(time.sleep, [600])), remote(time.sleep, [600], workers=1)]
+    """
+    assert finish(start(code, method)) == ""
+
+
+def test_a_function_that_cannot_reach_the_worker_is_explained(start):
+    code = """
+        try:
+            remote(lambda n: n)
+        except TypeError as error:
+            print(error)
+        def hidden(n):
+            return n
+        print(error_of(remote(hidden, workers=1)))
+    """
+    first, second = finish(start(code, "spawn")).splitlines()
+    assert "'spawn' needs a function that can be pickled" in first
+    assert "cannot load the function" in second
+    assert "hidden" in second
+
+
+def test_a_script_with_no_main_guard_is_told_so(start):
+    code = "print(error_of(remote(functools.partial(max, bytes(10**7)), workers=1)))"
+    out, _ = start(code, "spawn", guard="if True:").communicate(timeout=60)
+    assert '__name__ == "__main__"' in out
+
+
+def test_what_workers_print_is_not_lost(start):
+    out = finish(start("list(remote(print, range(5), workers=1))"))
+    assert out.split() == list("01234")
+
+
+def test_running_out_of_descriptors_is_explained(start):
+    code = """
+        import resource, threading
+        go = threading.Event()
+        batches = remote(load, (go.wait() for _ in range(9)), workers=1)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (3, 3))
+        go.set()
+        print(error_of(batches))
+    """
+    assert "too many open files" in finish(start(code))

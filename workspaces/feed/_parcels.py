@@ -1,0 +1,99 @@
+"""How a result travels between processes: as a pickle, with its large arrays left out.
+
+segment  a file in RAM that a worker's arena allocates from. Its inode number names it.
+block    the memory of one array that owns its data. The worker lends it to the consumer.
+view     an array of the result, which lies somewhere in a block.
+"""
+
+import io
+import pickle
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .._nests import Array
+
+_SMALL = 4096
+"""An array below this size goes by value: that is no slower, and keeping it pins no segment."""
+
+
+class Block(NamedTuple):
+    segment: int
+    offset: int
+    size: int
+
+
+class View(NamedTuple):
+    start: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    writeable: bool
+
+    def over(self, memory: "Memory") -> Array:
+        array: Array = np.ndarray(
+            self.shape, self.dtype, np.asarray(memory), self.start, self.strides
+        )
+        array.flags.writeable = self.writeable
+        return array
+
+
+class Memory:
+    """Bytes at an address. An array made over them keeps this object alive."""
+
+    def __init__(self, address: int, size: int) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (size,),
+            "typestr": "|u1",
+        }
+
+
+class Parcel(NamedTuple):
+    pickled: bytes
+    arrays: list[tuple[Block, View] | Array]
+    """Those left out. One that could not be put in shared memory goes by value after all."""
+    segments: list[int]
+    """Those whose descriptors come with the parcel, in order."""
+
+
+def take_apart(value: object) -> tuple[bytes, list[Array]]:
+    """Return a value's pickle, and the arrays left out of it."""
+    file = io.BytesIO()
+    pickler = _Pickler(file, pickle.HIGHEST_PROTOCOL)
+    pickler.arrays = []
+    pickler.dump(value)
+    return file.getvalue(), pickler.arrays
+
+
+def put_together(pickled: bytes, arrays: Sequence[Array]) -> Any:
+    unpickler = _Unpickler(io.BytesIO(pickled))
+    unpickler.arrays = arrays
+    return unpickler.load()
+
+
+class _LeftOut(int):
+    """Stands in a pickle for the array with this index."""
+
+
+class _Pickler(pickle.Pickler):
+    arrays: list[Array]
+
+    def reducer_override(self, value: Any) -> Any:
+        # Other subclasses have state of their own, which only their own pickling knows.
+        plain = type(value) is np.ndarray or type(value) is np.memmap
+        if not plain or value.nbytes < _SMALL or value.dtype.hasobject:
+            return NotImplemented
+        self.arrays.append(value)
+        return _LeftOut, (len(self.arrays) - 1,)
+
+
+class _Unpickler(pickle.Unpickler):
+    arrays: Sequence[Array]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (__name__, _LeftOut.__name__):
+            return self.arrays.__getitem__
+        return super().find_class(module, name)

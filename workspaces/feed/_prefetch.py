@@ -1,0 +1,298 @@
+"""Prefetching: the iterator that a consumer holds, and the threads behind it.
+
+The threads never refer to the iterator, so dropping it stops them. Stopping only sets flags and
+waits for a bounded time, so it is safe in a finalizer, a signal handler and at exit.
+"""
+
+import os
+import queue
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar
+
+from .._workspace import Workspace
+from ._errors import EndOfStream, FeedTimeoutError, FeedTypeError, WorkerError, positive
+from ._processes import Outcome, Worker
+from ._repository import END, POLL, Repository
+
+_T = TypeVar("_T")
+_Item = TypeVar("_Item")
+
+GRACE = 1.0
+"""Seconds that work in hand is given to finish, once it is no longer wanted."""
+_REAPING = 10.0
+"""Seconds to wait for a killed process to go, which it may not while a disk hangs."""
+
+_Slot = queue.SimpleQueue[Outcome]
+
+
+def prefetch(iterable: Iterable[_T], depth: int = 4) -> "Prefetcher[_T]":
+    """Iterate in a background thread, up to ``depth`` items ahead of the consumer.
+
+    Each item is built in a workspace, so a steady stream reuses its pages. Items stay valid for as
+    long as they are kept. An error is raised in the consumer, after the items before it.
+    """
+    depth = positive("depth", depth)
+    return Prefetcher(_Producer(depth), _iterate("prefetch", iterable))
+
+
+def prefetch_map(
+    fn: Callable[[_Item], _T],
+    items: Iterable[_Item],
+    *,
+    workers: int = 2,
+    depth: int = 4,
+    processes: bool = False,
+) -> "Prefetcher[_T]":
+    """Like ``map``, with ``workers`` threads working up to ``depth + workers`` items ahead.
+
+    With ``processes``, the workers are processes, and the arrays that they return reach the
+    consumer through shared memory with no copy. Then items and results must be picklable, and
+    ``fn`` too unless the start method of ``multiprocessing`` is fork.
+    """
+    if not callable(fn):
+        raise FeedTypeError(f"prefetch_map() takes a function first, not a {type(fn).__name__}.")
+    workers, depth = positive("workers", workers), positive("depth", depth)
+    crew = (_Processes if processes else _Threads)(fn, workers, depth)
+    return Prefetcher(crew, _iterate("prefetch_map", items))
+
+
+def _iterate(caller: str, iterable: Iterable[_T]) -> Iterator[_T]:
+    if not isinstance(iterable, Iterable) and not hasattr(iterable, "__getitem__"):
+        hint = " Call it first." if callable(iterable) else ""
+        raise FeedTypeError(f"{caller}() cannot iterate over a {type(iterable).__name__}.{hint}")
+    return iter(iterable)
+
+
+def _cyclic_workspace(retained: int) -> Workspace:
+    """The id has the number, since prefetchers of different depths may run at once."""
+    return Workspace(f"prefetch-{retained}", retain_cycles=retained, on_escape="allow")
+
+
+class Prefetcher(Generic[_T]):
+    """An iterator and a context manager. Like a generator, it is finished once it has raised."""
+
+    def __init__(self, crew: "_Crew", source: Iterator[Any]) -> None:
+        self._crew = crew
+        self._turn = threading.Lock()
+        self._stop = weakref.finalize(self, crew.stop)
+        try:
+            crew.start(source)
+        except BaseException:
+            self.close()
+            raise
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> _T:
+        if self._crew.pid != os.getpid():
+            raise WorkerError(
+                "This iterator's workers belong to the process that made it, and this one is a"
+                " fork. Call prefetch() or prefetch_map() after forking."
+            )
+        try:
+            with self._turn:
+                item: _T = END if self._crew.stopped else self._crew.take()
+        except BaseException as error:
+            self.close()
+            if isinstance(error, StopIteration):  # It would pass for the end of the items.
+                raise WorkerError("The mapped function raised StopIteration.") from error
+            raise
+        if item is END:
+            self.close()
+            raise StopIteration
+        return item
+
+    def close(self) -> None:
+        """Stop the workers, and release the items not yet taken. Those taken stay valid."""
+        self._stop()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise FeedTypeError("A prefetching iterator has running workers, and cannot be pickled.")
+
+
+class _Crew:
+    """Threads, one of which reads the source and queues something for each of its items."""
+
+    def __init__(self, capacity: int) -> None:
+        self.pid = os.getpid()
+        self.stopped = False
+        self._queue: Repository[Any] = Repository(capacity)
+        self._threads: dict[threading.Thread, float] = {}  # With the seconds to wait for each.
+
+    def start(self, source: Iterator[Any]) -> None:
+        self._run_thread("reader", GRACE, self._read, source)
+
+    def take(self) -> Any:
+        """Return the next item, or END."""
+        return next(iter(self._queue), END)
+
+    def stop(self) -> None:
+        if self.pid != os.getpid():
+            return
+        self.stopped, start = True, time.monotonic()
+        self._cancel()
+        if threading.current_thread() not in self._threads:
+            for thread, patience in list(self._threads.items()):
+                thread.join(max(start + patience - time.monotonic(), 0))
+
+    def _cancel(self) -> None:
+        self._queue.close()
+
+    def _run_thread(self, role: str, patience: float, *call: Any) -> None:
+        # A daemon, since the user's code may never return, and must not hold up the exit.
+        thread = threading.Thread(None, call[0], f"workspaces-feed-{role}", call[1:], daemon=True)
+        thread.start()
+        self._threads[thread] = patience
+
+    def _read(self, source: Iterator[Any]) -> None:
+        try:
+            while not self.stopped and self._forward(source):
+                pass
+        except BaseException as error:
+            if not self.stopped:
+                self._queue.done(error)
+        finally:
+            self._queue.done()
+
+    def _forward(self, source: Iterator[Any]) -> bool:
+        """Deal with one item, and hold it no longer. Return False at the end."""
+        raise NotImplementedError
+
+
+class _Producer(_Crew):
+    def __init__(self, depth: int) -> None:
+        super().__init__(depth)
+        self._workspace = _cyclic_workspace(depth + 2)
+
+    def _forward(self, source: Iterator[Any]) -> bool:
+        with self._workspace:
+            item = next(source, END)
+        if item is not END:
+            self._queue.put(item)
+        return item is not END
+
+
+class _Mappers(_Crew):
+    """Each item gets a slot, queued in order, and a job, which the first free worker takes."""
+
+    def __init__(self, fn: Callable[[Any], Any], workers: int, depth: int) -> None:
+        self._ahead = depth + workers
+        super().__init__(self._ahead - 1)  # The reader holds one more item, or the consumer a slot.
+        self._fn, self._workers = fn, workers
+        self._jobs: Repository[tuple[Any, _Slot]] = Repository(self._ahead)
+        self._failure: tuple[BaseException, float] | None = None
+
+    def take(self) -> Any:
+        slot: _Slot = super().take()
+        while slot is not END and not self.stopped:
+            try:
+                value, error = slot.get(timeout=POLL)
+            except queue.Empty:
+                if self._failure is None or time.monotonic() < self._failure[1] + GRACE:
+                    continue
+                value, error = None, self._failure[0]
+            if error is None:
+                return value
+            raise error
+        return END
+
+    def _cancel(self) -> None:
+        super()._cancel()
+        self._jobs.close()
+
+    def _fail(self, error: BaseException) -> None:
+        """Have the consumer raise this, even if it is waiting for another worker's item."""
+        if not self.stopped:
+            self._failure = self._failure or (error, time.monotonic())
+            self._queue.done(error)
+
+    def _read(self, source: Iterator[Any]) -> None:
+        try:
+            super()._read(source)
+        finally:
+            self._jobs.done()
+
+    def _forward(self, source: Iterator[Any]) -> bool:
+        if (item := next(source, END)) is not END:
+            slot = _Slot()
+            self._queue.put(slot)
+            self._jobs.put((item, slot))
+        return item is not END
+
+
+class _Threads(_Mappers):
+    def start(self, source: Iterator[Any]) -> None:
+        workspace = _cyclic_workspace(self._ahead + 1)
+        for _ in range(self._workers):
+            self._run_thread("worker", GRACE, self._work, workspace)
+        super().start(source)
+
+    def _work(self, workspace: Workspace) -> None:
+        for item, slot in self._jobs:
+            slot.put(self._call(workspace, item))
+            del item, slot
+
+    def _call(self, workspace: Workspace, item: Any) -> Outcome:
+        try:
+            with workspace:
+                return Outcome(self._fn(item))
+        except BaseException as error:
+            return Outcome(error=error)
+
+
+class _Processes(_Mappers):
+    """Each process has a thread here, which alone talks to it and ends it."""
+
+    _cancelled = float("inf")
+
+    def start(self, source: Iterator[Any]) -> None:
+        unattended: list[Worker] = []
+        try:
+            for _ in range(self._workers):  # Before any thread, since a fork may be involved.
+                unattended.append(Worker(self._fn, self._ahead + 1, self._is_abandoned))
+            while unattended:
+                self._run_thread("attendant", GRACE + _REAPING, self._attend, unattended[-1])
+                unattended.pop()
+        finally:
+            for worker in unattended:
+                worker.kill()
+        super().start(source)
+
+    def _cancel(self) -> None:
+        self._cancelled = time.monotonic()
+        super()._cancel()
+
+    def _is_abandoned(self) -> bool:
+        return time.monotonic() > self._cancelled + GRACE
+
+    def _attend(self, worker: Worker) -> None:
+        try:
+            while True:
+                try:
+                    self._relay(worker, *self._jobs.get(POLL))
+                except FeedTimeoutError:
+                    worker.tidy()
+        except EndOfStream:
+            pass
+        except BaseException as error:
+            self._fail(error)
+        finally:
+            worker.end()
+
+    def _relay(self, worker: Worker, item: Any, slot: _Slot) -> None:
+        try:
+            slot.put(worker.call(item))
+        except WorkerError as error:
+            if not self.stopped:
+                slot.put(Outcome(error=error))
+            raise

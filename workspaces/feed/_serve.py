@@ -1,0 +1,141 @@
+"""The program of a worker process."""
+
+import contextlib
+import fcntl
+import functools
+import gc
+import os
+import pickle
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from .. import _arena
+from .._workspace import Workspace
+from ._channel import Channel
+from ._errors import FeedTypeError, WorkerError
+from ._lender import Lender
+from ._parcels import Block
+
+
+class Request(NamedTuple):
+    """The reply is a ``Parcel`` or a ``Failure``, or None if there is no item."""
+
+    returned: list[Block]
+    mapped: set[int]
+    item: bytes | None
+
+
+class Failure(NamedTuple):
+    """An error, in a form that can always be pickled."""
+
+    pickled: bytes
+    summary: str
+    note: str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Failure":
+        try:
+            pickled = pickle.dumps(error, pickle.HIGHEST_PROTOCOL)
+        except Exception:
+            pickled = b""
+        summary = "".join(traceback.format_exception_only(error)).strip()
+        text = "".join(traceback.format_exception(error)).rstrip()
+        return cls(pickled, summary, f"\nIn worker process {os.getpid()}:\n{text}")
+
+    def error(self) -> BaseException:
+        try:
+            error: BaseException = pickle.loads(self.pickled)
+            error.add_note(self.note)
+        except Exception:
+            error = WorkerError(f"A worker raised an error that cannot be pickled: {self.summary}")
+            error.add_note(self.note)
+        return error
+
+
+def serve(
+    end: socket.socket, lifeline: socket.socket, fn: Callable[[Any], Any] | None, retained: int
+) -> NoReturn:
+    """Answer requests until killed. If ``fn`` is None, its pickle is the first message."""
+    lender = Lender()
+    try:
+        _die_with(lifeline)
+        _leave_signals_to_the_consumer()
+        gc.freeze()  # A collection would write to, and so copy, every page inherited by a fork.
+        _answer(Channel(end), lender, fn, retained)
+    except EOFError:
+        pass
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(1)  # An orderly exit would free the lent blocks, and wipe the consumer's arrays.
+
+
+def _die_with(lifeline: socket.socket) -> None:
+    """Have the kernel kill this process when the other end closes, whatever it is stuck in."""
+    fcntl.fcntl(lifeline, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    closing = select.poll()
+    closing.register(lifeline, select.POLLIN)
+    if closing.poll(0):
+        raise EOFError
+
+
+def _leave_signals_to_the_consumer() -> None:
+    signal.set_wakeup_fd(-1)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    # Ctrl-C reaches the whole group. Not SIG_IGN, which the programs that `fn` runs would inherit.
+    signal.signal(signal.SIGINT, lambda number, frame: None)
+
+
+def _answer(
+    channel: Channel, lender: Lender, fn: Callable[[Any], Any] | None, retained: int
+) -> NoReturn:
+    if fn is None:
+        fn = _load(channel.receive([]))
+        channel.send(b"")
+    if random := sys.modules.get("numpy.random"):
+        random.seed()  # Otherwise every worker, in every epoch, would draw the same numbers.
+    id = f"prefetch-{retained}-shared"
+    _arena.shared_ids.add(id)
+    workspace = Workspace(id, retain_cycles=retained, on_escape="allow", location="ram")
+    while True:
+        returned, mapped, item = pickle.loads(channel.receive([]))
+        lender.take_back(returned)
+        parcel, files = None, list[int]()
+        try:
+            if item is not None:
+                with workspace:
+                    parcel, files = lender.lend(functools.partial(_call, fn, item), mapped)
+            reply = pickle.dumps(parcel, pickle.HIGHEST_PROTOCOL)
+        except BaseException as error:
+            reply, files = pickle.dumps(Failure.of(error)), []
+        for stream in sys.stdout, sys.stderr:
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        channel.send(reply, files)
+
+
+def _call(fn: Callable[[Any], Any], item: bytes) -> Any:
+    return fn(pickle.loads(item))
+
+
+def _load(pickled: bytearray) -> Callable[[Any], Any]:
+    """Return the function, or one that raises the reason why there is none."""
+    try:
+        fn: Callable[[Any], Any] = pickle.loads(pickled)
+    except Exception as error:
+        cause = error
+
+        def fn(_: Any, /) -> NoReturn:
+            raise FeedTypeError(
+                f"A worker process cannot load the function: {cause}. Define it at the top level"
+                " of a module that can be imported."
+            ) from cause
+
+    return fn
