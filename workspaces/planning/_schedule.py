@@ -76,7 +76,8 @@ def make_token(
 
 def _numbers(name: str, values: Numbers) -> tuple[int, ...]:
     several = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
-    return tuple(whole(name, value, 0) for value in several)
+    # From a list: tuples grown from generators pile up on the interpreter's free lists.
+    return tuple([whole(name, value, 0) for value in several])
 
 
 @attrs.frozen(eq=False)

@@ -74,7 +74,8 @@ def format_table(table: Table, plan: Plan) -> bytes:
 def _parse(lines: list[str]) -> Table:
     header_line, delimiter, names = _find_header(lines)
     seen: dict[str, int] = {}
-    buffers, alignment = [], 1
+    buffers: list[Buffer] = []
+    alignment = 1
     for line, cells in _rows(lines, header_line, delimiter):
         try:
             if any(cells[len(names) :]):
