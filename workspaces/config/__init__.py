@@ -4,7 +4,7 @@ from . import machine
 from ._choices import Aggressiveness, HugePages, Learning, Location, Mode, OnEscape, OnLimit, Spill
 from ._layers import KEEP, Keep, Layers, call_options
 from ._settings import Configuration, WorkspaceConfiguration, check_id
-from ._values import Share, format_size, parse_size
+from ._values import Share, format_size, parse_device, parse_size
 
 __all__ = [
     "KEEP",
@@ -25,5 +25,6 @@ __all__ = [
     "check_id",
     "format_size",
     "machine",
+    "parse_device",
     "parse_size",
 ]

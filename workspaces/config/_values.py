@@ -146,6 +146,16 @@ def parse_directory(value: object) -> str | None:
     return os.path.abspath(path)
 
 
+def parse_device(value: object) -> str:
+    """Return ``"cpu"`` or ``"cuda:N"``."""
+    word = "".join(value.lower().split()) if isinstance(value, str) else ""
+    if word == "cpu":
+        return word
+    if match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", word):
+        return f"cuda:{int(match[1] or 0)}"
+    raise _refusal(value, "a device", "write 'cpu', or 'cuda:0' for the first GPU")
+
+
 def as_path(value: object) -> str | None:
     """Return a path with ``~`` expanded, or None if no file could have this name."""
     if not isinstance(value, str | os.PathLike):

@@ -1,0 +1,178 @@
+"""A failure reaches its future, cancels what depends on it, and is never lost."""
+
+import concurrent.futures
+import gc
+import threading
+import weakref
+
+import numpy as np
+import pytest
+
+from workspaces.flow import FlowController
+
+PATIENCE = 30
+
+
+def fail(*_, gate=None):
+    if gate:
+        gate.wait(PATIENCE)
+    raise KeyError("broken")
+
+
+@pytest.mark.parametrize("late", [False, True], ids=["queued", "submitted-afterwards"])
+def test_a_failure_cancels_its_dependents_and_nothing_else(late):
+    a, b, c, d = np.zeros((4, 3))
+    gate, flow = threading.Event(), FlowController()
+    failed = flow.submit(fail, gate=gate, reads=[a], writes=[b])
+    if late:
+        gate.set()
+        concurrent.futures.wait([failed])
+    child = flow.submit(c.fill, 1, reads=[b], writes=[c])
+    grandchild = flow.submit(c.sum, reads=[c])
+    overwriter = flow.submit(a.fill, 1, writes=[a])
+    bystander = flow.submit(d.fill, 1, writes=[d])
+    gate.set()
+    with pytest.raises(KeyError, match="broken") as caught:
+        flow.close()
+    assert failed.exception() is caught.value
+    assert [f.cancelled() for f in (child, grandchild, overwriter, bystander)] == [1, 1, 1, 0]
+    assert [each[0] for each in (a, c, d)] == [0, 0, 1]
+    with pytest.raises(concurrent.futures.CancelledError) as cancelled:
+        grandchild.result()
+    assert cancelled.value.__cause__ is caught.value
+
+
+@pytest.mark.parametrize("look", ["result", "exception", "wait", "prepare_action"])
+def test_a_failure_that_was_looked_at_is_over(look):
+    a = np.zeros(3)
+    with FlowController() as flow:
+        future = flow.submit(fail, writes=[a])
+        if look == "exception":
+            assert isinstance(future.exception(), KeyError)
+        else:
+            with pytest.raises(KeyError):
+                future.result() if look == "result" else getattr(flow, look)(a)
+        flow.submit(a.fill, 2, writes=[a])
+    assert a[0] == 2
+
+
+def test_the_earliest_failure_is_raised_with_a_count_and_the_rest_are_not_all_kept():
+    flow, shared = FlowController(), np.zeros(1)
+    flow.submit(lambda: 1 / 0)
+    for _ in range(2000):
+        flow.submit(fail, reads=[shared])
+    flow.cut_tail()
+    assert len(flow._scheduler.failures._unseen) < 150
+    assert flow.submit(shared.fill, 1, writes=[shared]).cancelled()
+    with pytest.raises(ZeroDivisionError) as caught:
+        flow.close()
+    assert caught.value.__notes__ == ["2,000 later operations of the flow failed too."]
+    flow.close()
+
+
+def test_the_blocks_own_error_wins_after_its_operations_have_run():
+    a = np.zeros(1)
+
+    def block():
+        with FlowController() as flow:
+            flow.submit(fail)
+            flow.submit(a.fill, 1, writes=[a])
+            raise OSError
+
+    with pytest.raises(OSError, match="failed too: KeyError"):
+        block()
+    assert a[0] == 1
+
+
+def test_an_interrupt_cancels_what_has_not_started(eventually):
+    futures = []
+
+    def block():
+        with FlowController(lanes=1) as flow:
+            gate = threading.Event()
+            futures.append(flow.submit(lambda: (gate.wait(), eventually(futures[1].cancelled))))
+            futures.append(flow.submit(print))
+            gate.set()
+            eventually(futures[0].running)
+            raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt):
+        block()
+    assert [future.cancelled() for future in futures] == [False, True]
+
+
+def test_cancelling_takes_the_waiting_dependents_along_and_keeps_the_order():
+    a, gate, told = np.zeros(1), threading.Event(), []
+    with FlowController() as flow:
+        flow.submit(lambda: (gate.wait(PATIENCE), a.fill(1)), writes=[a])
+        second, third = flow.submit(a.fill, 2, writes=[a]), flow.submit(a.sum, reads=[a])
+        second.add_done_callback(told.append)
+        third.add_done_callback(told.append)
+        assert second.cancel()
+        assert third.cancelled()
+        later = flow.submit(a.sum, reads=[a])
+        gate.set()
+    assert (later.result(), later.cancel(), told) == (1, False, [second, third])
+
+
+def test_a_failure_keeps_no_operand_alive_and_does_not_stain_the_next_at_its_address():
+    gc.disable()
+    try:
+        with FlowController() as flow:
+            a = np.zeros(100)
+            watch, future = weakref.ref(a), flow.submit(fail, a, writes=[a[1:]])
+            del a
+            concurrent.futures.wait([future])
+            assert watch() is None
+            others = [np.zeros(100) for _ in range(20)]
+            assert flow.submit(int, writes=others).result() == 0
+            assert future.exception()
+    finally:
+        gc.enable()
+
+
+def test_the_standard_waits_work():
+    with FlowController() as flow:
+        a = np.zeros(1)
+        futures = [flow.submit(fail, writes=[a]), flow.submit(int, reads=[a]), flow.submit(int)]
+        assert len(list(concurrent.futures.as_completed(futures, PATIENCE))) == 3
+        concurrent.futures.wait(futures, return_when="FIRST_EXCEPTION")
+        assert futures[0].exception()
+
+
+def test_an_operation_may_submit_but_not_wait_for_its_own_flow():
+    a = np.zeros(1)
+    with FlowController(lanes=1, queue_length=1) as flow:
+        inner = flow.submit(lambda: [flow.submit(int, n) for n in range(9)]).result(PATIENCE)
+        assert [future.result() for future in inner] == list(range(9))
+        for call in (flow.cut_tail, flow.close, lambda: flow.wait(a)):
+            with pytest.raises(RuntimeError, match="its own flow"):
+                flow.submit(call, writes=[a]).result(PATIENCE)
+    with pytest.raises(RuntimeError, match="closed"):
+        flow.submit(int)
+
+
+def test_a_dropped_controller_finishes_and_logs_its_failure(caplog, eventually):
+    FlowController().submit(fail)
+    eventually(lambda: "never closed" in caplog.text)
+    eventually(lambda: not any("lane" in thread.name for thread in threading.enumerate()))
+
+
+def test_an_open_controller_finishes_at_exit_and_refuses_a_forked_child(python):
+    out = python("""
+        import warnings
+        from workspaces.flow import FlowController
+        warnings.simplefilter("ignore", DeprecationWarning)
+        flow = FlowController()
+        flow.submit(int).result()
+        if not os.fork():
+            try:
+                flow.submit(int)
+            except RuntimeError as error:
+                print(error)
+            sys.exit()
+        os.wait()
+        flow.submit(lambda: (time.sleep(0.1), print("finished")))
+    """)
+    assert "do not survive a fork" in out
+    assert out.endswith("finished\n")

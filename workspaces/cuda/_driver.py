@@ -1,0 +1,190 @@
+"""Every call to CuPy's CUDA layer. Nothing here decides anything."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+from .._errors import WorkspaceError, WorkspaceMemoryError
+
+Stream = Any
+Event = Any
+
+_OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy does not export.
+_PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU.
+_LEAST_VERSION = 13  # Before it, cupy.asarray did not order its copy on the current stream.
+
+
+class CudaUnavailableError(WorkspaceError, RuntimeError):
+    """CUDA was asked for, and CuPy, its driver or that GPU is missing."""
+
+
+def _load() -> tuple[Any, int]:
+    """Return CuPy and the number of GPUs."""
+    try:
+        cupy = importlib.import_module("cupy")
+    except ImportError as error:
+        raise CudaUnavailableError(
+            "CUDA needs CuPy, which cannot be imported. Install the build for your CUDA, as with"
+            " pip install 'numpy-workspaces[cuda12]'."
+        ) from error
+    if int(cupy.__version__.split(".")[0]) < _LEAST_VERSION:
+        raise CudaUnavailableError(f"CUDA needs CuPy 13 or later, not {cupy.__version__}.")
+    try:
+        return cupy, cupy.cuda.runtime.getDeviceCount()
+    except RuntimeError as error:
+        raise CudaUnavailableError(f"CUDA finds no GPU: {error}") from error
+
+
+def current_device() -> str:
+    return f"cuda:{_load()[0].cuda.runtime.getDevice()}"
+
+
+def describe_gpus() -> list[dict[str, Any]]:
+    try:
+        cupy, count = _load()
+    except CudaUnavailableError:
+        return []
+    gpus = []
+    for index in range(count):
+        facts = cupy.cuda.runtime.getDeviceProperties(index)
+        try:
+            free = cupy.cuda.Device(index).mem_info[0]
+        except RuntimeError:  # It takes a context, which a full or exclusive GPU refuses.
+            free = None
+        gpus.append(
+            {
+                "name": facts["name"].decode(),
+                "compute_capability": f"{facts['major']}.{facts['minor']}",
+                "memory_total": facts["totalGlobalMem"],
+                "memory_free": free,
+            }
+        )
+    return gpus
+
+
+class _Router:
+    """An allocator that can decline. It keeps the one before it, so no chain of them can loop."""
+
+    def __init__(self, choose: Callable[[int], Any], previous: Callable[[int], Any]) -> None:
+        self._choose, self._previous = choose, previous
+
+    def allocate(self, size: int) -> Any:
+        pointer = self._choose(size)
+        return self._previous(size) if pointer is None else pointer
+
+
+@functools.cache
+def _memory_error(base: type[MemoryError]) -> type[MemoryError]:
+    members = {
+        "__init__": MemoryError.__init__,
+        "__reduce__": lambda self: (WorkspaceMemoryError, self.args),
+    }
+    return type("DeviceMemoryError", (WorkspaceMemoryError, base), members)
+
+
+class Driver:
+    """One GPU. No method leaves the calling thread on another device, except ``use``."""
+
+    def __init__(self, device: str) -> None:
+        self.cupy, count = _load()
+        self.index = int(device.removeprefix("cuda:"))
+        if self.index >= count:
+            raise CudaUnavailableError(f"There is no {device}: CUDA finds {count} GPU(s).")
+        self._cuda, self._runtime = self.cupy.cuda, self.cupy.cuda.runtime
+        self.current_index: Callable[[], int] = self._runtime.getDevice
+        self.use: Callable[[int], None] = self._runtime.setDevice
+        self.current_stream: Callable[[], Stream] = functools.partial(
+            self._cuda.get_current_stream, self.index
+        )
+        self.default_stream: Stream = self._cuda.Stream.null
+        self.memory_error = _memory_error(self._cuda.memory.OutOfMemoryError)
+
+    def active(self) -> Any:
+        """Return a context manager that makes this the current device."""
+        return self._cuda.Device(self.index)
+
+    def total_memory(self) -> int:
+        return int(self._runtime.getDeviceProperties(self.index)["totalGlobalMem"])
+
+    def malloc(self, size: int) -> int | None:
+        with self.active():
+            try:
+                return int(self._runtime.malloc(size))
+            except self._runtime.CUDARuntimeError as error:
+                if error.status != _OUT_OF_MEMORY:
+                    raise
+                return None
+
+    def free(self, address: int) -> None:
+        with self.active():
+            self._runtime.free(address)
+
+    def pin(self, address: int, size: int) -> None:
+        with self.active():
+            self._runtime.hostRegister(address, size, _PORTABLE)
+
+    def unpin(self, address: int) -> None:
+        with self.active():
+            self._runtime.hostUnregister(address)
+
+    def empty_cupy_pool(self) -> None:
+        with self.active():
+            self.cupy.get_default_memory_pool().free_all_blocks()
+
+    def synchronize(self) -> None:
+        with self.active():
+            self._runtime.deviceSynchronize()
+
+    def new_stream(self) -> Stream:
+        with self.active():
+            return self._cuda.Stream(non_blocking=True)
+
+    def is_per_thread(self, stream: Stream) -> bool:
+        """Whether this handle means another stream in each thread."""
+        return bool(stream.ptr == self._runtime.streamPerThread)
+
+    def record(self, stream: Stream) -> Event:
+        with self.active():
+            return stream.record(self._cuda.Event(disable_timing=True))
+
+    def order(self, stream: Stream, event: Event) -> None:
+        with self.active():
+            stream.wait_event(event)
+
+    def allocator(self, malloc: Callable[[int, int], int], free: Callable[[int, int], None]) -> Any:
+        """Return a function from a size to a pointer that calls ``free`` when it dies."""
+        return self._cuda.PythonFunctionAllocator(malloc, free).malloc
+
+    def block_of(self, array: Any) -> int | None:
+        """Return the address that such an allocator gave for an array, if one did."""
+        memory = array.data.mem
+        ours = isinstance(memory, self._cuda.memory.PythonFunctionAllocatorMemory)
+        return int(memory.ptr) if ours else None
+
+    def route(self, choose: Callable[[int], Any]) -> None:
+        """Have CuPy ask ``choose`` first, unless this thread is in ``using_allocator``."""
+        previous = self._cuda.get_allocator()
+        if not isinstance(getattr(previous, "__self__", None), _Router):
+            try:
+                self._cuda.set_allocator(_Router(choose, previous).allocate)
+            except ValueError:
+                return
+
+    def using(self, allocator: Callable[[int], Any] | None) -> Any:
+        """Return a context manager for this thread's allocator. None is ``cudaMalloc`` itself."""
+        return self._cuda.using_allocator(allocator)
+
+    def wrap_set(self, around: Callable[..., None]) -> None:
+        """Have ``ndarray.set`` call ``around(copy, source, stream)``, from now on."""
+        original, cuda = self.cupy.ndarray.set, self._cuda
+        if getattr(original, "around", None) is around:
+            return
+
+        @functools.wraps(original)
+        def set(array: Any, arr: Any, stream: Stream = None) -> None:
+            stream = cuda.get_current_stream() if stream is None else stream
+            around(lambda: original(array, arr, stream), arr, stream)
+
+        set.around = around  # type: ignore[attr-defined]
+        self.cupy.ndarray.set = set

@@ -1,0 +1,136 @@
+"""What a controller tracks: registered actions, submitted operations, and their futures."""
+
+import contextvars
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError, Future
+from typing import Any, TypeVar
+
+from .._native import core
+from .._workspace import Workspace, exempt
+from ._failures import Failure
+from ._footprints import footprints
+
+_T = TypeVar("_T")
+
+_SPOILED = "An operation that it depends on failed."
+
+
+class Action:
+    """Work on a lane. It holds its operands while it is active, so their addresses stay theirs."""
+
+    __slots__ = ("event", "lane", "number", "reads", "writes")
+
+    def __init__(self, reads: Iterable[Any], writes: Iterable[Any]) -> None:
+        self.reads = footprints(reads, written=False)
+        self.writes = footprints(writes, written=True)
+        self.lane = self.number = 0
+        self.event: Any = None
+        """On a GPU, what marks the end of a registered action."""
+
+
+class Operation(Action):
+    """An action that a lane's thread runs, in a copy of its submitter's context."""
+
+    __slots__ = ("_call", "_scopes", "awaited", "context", "dependents", "future", "gates")
+    future: "FlowFuture[Any]"
+
+    def bind(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
+        self._call: Any = function, args, kwargs
+        self.awaited = 0
+        self.dependents: list[Operation] = []
+        self.gates: list[Any] = []
+        """On a GPU, the events that its stream must wait for."""
+        self.context = contextvars.copy_context()
+        # The submitter may leave its block first, and a scope that is left serves no more.
+        trunk = core.innermost()
+        branch = trunk and self.context.run(trunk.branch)
+        self._scopes = trunk and branch and (trunk, branch, branch.arena is not None)
+
+    def call(self) -> Any:
+        function, args, kwargs = self._call
+        if self._scopes:
+            _, branch, had_arena = self._scopes
+            if had_arena and branch.arena is None and isinstance(branch.door, Workspace):
+                # The submitter's thread has ended, and its arena with it.
+                return Workspace(branch.door.id)(lambda: function(*args, **kwargs))()
+        return function(*args, **kwargs)
+
+    def leave(self, result: Any, error: BaseException | None) -> None:
+        """Let the submitter's cycle end. Raises what the exit of its block would."""
+        self._call = None
+        if self._scopes:
+            trunk, branch, _ = self._scopes
+            self._scopes = None
+            arena: Any = branch.arena
+            if trunk.door is None and arena is not None and arena.config.on_escape != "allow":
+                exempt((result, self.reads, self.writes))  # They had to outlive the block.
+            branch.close(error)
+
+
+class FlowFuture(Future[_T]):
+    """A future that tells whether anyone has looked at its failure.
+
+    It is settled under the scheduler's lock, so that it agrees with the controller's answers at
+    every moment. Its callbacks are therefore held back, and called once that lock is free.
+    """
+
+    def __init__(self, lock: threading.RLock, cancel: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._guard, self._cancel_dependents = lock, cancel
+        self._held: list[Callable[[Future[_T]], object]] = []
+        self._aborted = False
+        self._failure: Failure | None = None
+        self._operation: Operation | None = None
+
+    def add_done_callback(self, fn: Callable[[Future[_T]], object]) -> None:
+        with self._guard:
+            if not self.done():
+                return self._held.append(fn)
+        super().add_done_callback(fn)
+
+    def _call_back(self) -> None:
+        held, self._held = self._held, []
+        for callback in held:
+            super().add_done_callback(callback)
+
+    def cancel(self) -> bool:
+        """Cancel the operation unless it has started, and those already waiting on it."""
+        with self._guard:
+            if self.done() or self.running():
+                return self.cancelled()
+            self._abort(None)
+            self._cancel_dependents(self._operation)
+        self._call_back()
+        return True
+
+    def _abort(self, failure: Failure | None) -> None:
+        if not self._aborted:
+            self._aborted, self._failure = True, failure
+            super().cancel()
+            self.set_running_or_notify_cancel()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        try:
+            error = super().exception(timeout)
+        except CancelledError:
+            if self._failure is None:
+                raise
+            raise CancelledError(_SPOILED) from self._failure.error
+        if self._failure is not None:
+            self._failure.see()
+        return error
+
+    def result(self, timeout: float | None = None) -> _T:
+        try:
+            return super().result(timeout)
+        except BaseException as error:
+            if (failure := self._failure) is not None:
+                if self.cancelled():
+                    raise CancelledError(_SPOILED) from failure.error
+                if error is failure.error:
+                    failure.see()
+                del failure
+            raise
+        finally:
+            del self  # The traceback would make a cycle of the future and its error.

@@ -1,0 +1,119 @@
+"""Which bytes an array covers, and whether two arrays have any in common.
+
+Only addresses are compared, so it does not matter how a view was made, nor where the memory is.
+"""
+
+import numbers
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from .._errors import WorkspaceError
+from .._native import core
+
+Layout = tuple[int, tuple[int, ...], tuple[int, ...], int]
+"""The address of the first item, the shape, the strides and the size of an item."""
+Footprint = tuple[int, int, Layout | None]
+"""The first address, the one past the last, and the layout if there may be gaps between them."""
+
+_CONSTANTS = (numbers.Number, np.generic, str, bytes)
+_MAX_WORK = 1000
+"""Exact overlap is NP-complete. Slices and transposes take a few steps."""
+
+
+class OperandError(WorkspaceError, TypeError):
+    """Something was declared as an operand whose memory cannot be told."""
+
+
+def is_array(value: object) -> bool:
+    return isinstance(value, np.ndarray) or hasattr(value, "__cuda_array_interface__")
+
+
+def listed(operands: Any, role: str) -> Iterable[Any]:
+    """Return the operands in an argument that is one array or several."""
+    if isinstance(operands, (list, tuple)):
+        return operands
+    if operands is None or is_array(operands):
+        return (operands,)
+    if not isinstance(operands, Iterable) or isinstance(operands, _CONSTANTS):
+        raise OperandError(f"{role} must be a list of arrays, not a {type(operands).__name__}.")
+    if hasattr(operands, "__array__") or hasattr(operands, "keys"):
+        raise _refusal(operands)  # Iterating would give labels or copies, and order nothing.
+    return tuple(operands)
+
+
+def footprints(operands: Iterable[Any], *, written: bool) -> dict[Footprint, Any]:
+    """Return the operands by their footprints, leaving out those that have no bytes to change."""
+    found: dict[Footprint, Any] = {}
+    for operand in operands:
+        if extent := core.extent(operand):
+            found[extent] = operand
+        elif isinstance(operand, np.ndarray):
+            if operand.nbytes:
+                layout = operand.ctypes.data, operand.shape, operand.strides, operand.itemsize
+                found[_of_layout(layout)] = operand
+        elif interface := getattr(operand, "__cuda_array_interface__", None):
+            if 0 not in interface["shape"]:
+                found[_of_interface(interface)] = operand
+        elif operand is not None and (written or not _is_constant(operand)):
+            raise _refusal(operand)
+    return found
+
+
+def _is_constant(value: object) -> bool:
+    return isinstance(value, _CONSTANTS) and not isinstance(value, np.void)  # A record is a view.
+
+
+def _refusal(operand: object) -> OperandError:
+    return OperandError(
+        f"An operand must be a NumPy or GPU array, not a {type(operand).__name__}. Declare the"
+        " arrays that hold its data."
+    )
+
+
+def _of_layout(layout: Layout) -> Footprint:
+    low, shape, strides, itemsize = layout
+    high = low + itemsize
+    for length, stride in zip(shape, strides, strict=True):
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+    return low, high, layout
+
+
+def _of_interface(interface: dict[str, Any]) -> Footprint:
+    start, size = interface["data"][0], np.dtype(interface["typestr"]).itemsize
+    if strides := interface.get("strides"):
+        return _of_layout((start, tuple(interface["shape"]), tuple(strides), size))
+    for length in interface["shape"]:
+        size *= length
+    return start, start + size, None
+
+
+class Outline(np.ndarray[Any, Any]):
+    """A footprint in the form that NumPy's solver takes. Its memory must never be read."""
+
+    def __repr__(self) -> str:
+        return "<Outline>"
+
+    __str__ = __repr__
+
+
+def outline(footprint: Footprint) -> Outline:
+    low, high, layout = footprint
+    start, shape, strides, itemsize = layout or (low, (high - low,), (1,), 1)
+    interface = {"version": 3, "data": (start, True), "typestr": f"|V{itemsize}"}
+    source = types.SimpleNamespace(
+        __array_interface__=interface | {"shape": shape, "strides": strides}
+    )
+    return np.asarray(source).view(Outline)
+
+
+def may_overlap(one: Outline, other: Outline) -> bool:
+    try:
+        return np.shares_memory(one, other, _MAX_WORK)  # type: ignore[arg-type,unused-ignore]
+    except np.exceptions.TooHardError:
+        return True

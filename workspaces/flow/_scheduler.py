@@ -1,0 +1,247 @@
+"""The graph of submitted operations, and the threads that run it.
+
+An operation is ready once all that it conflicts with has finished, and then the first free lane
+takes it. A cancelled one keeps its place and passes through a lane without being called, so that
+the operations before and after it stay in order.
+"""
+
+import atexit
+import contextvars
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from .._errors import WorkspaceError
+from .._reports import log
+from ._actions import Action, FlowFuture, Operation
+from ._failures import Failure, Failures, drop_locals
+from ._index import Index
+
+if TYPE_CHECKING:
+    from ..cuda._lanes import Streams
+
+
+class FlowError(WorkspaceError, RuntimeError):
+    """A controller was used where it cannot work."""
+
+
+_running: "weakref.WeakSet[Scheduler]" = weakref.WeakSet()
+
+
+@atexit.register
+def _finish_all() -> None:
+    for scheduler in list(_running):
+        scheduler.abandon()
+        scheduler.join()
+
+
+class Scheduler:
+    """The lanes refer to this and not to the controller, so that one can be collected."""
+
+    def __init__(self, lanes: int, queue_length: int, streams: "Streams | None") -> None:
+        self.lock = threading.RLock()
+        self.index: Index[Action] = Index()
+        self.failures = Failures()
+        self.unfinished: dict[Operation, None] = {}
+        self.closed = False
+        self._lanes, self._room, self._streams = lanes, lanes * (queue_length + 1), streams
+        self._changed = threading.Condition(self.lock)
+        self._waiting = 0
+        self._ready: queue.SimpleQueue[Operation | None] = queue.SimpleQueue()
+        self._threads: list[threading.Thread] = []
+        self._count = 0
+        self._abandoned = False
+        self._pid = os.getpid()
+
+    @property
+    def is_inherited(self) -> bool:
+        return os.getpid() != self._pid
+
+    @property
+    def on_lane(self) -> bool:
+        return threading.current_thread() in self._threads
+
+    def check_process(self) -> None:
+        if self.is_inherited:
+            raise FlowError("A FlowController's lanes do not survive a fork. Make a new one here.")
+
+    def check_open(self) -> None:
+        if self.closed and not self.on_lane:
+            raise FlowError("This FlowController is closed.")
+
+    def number(self, action: Action) -> None:
+        self._count += 1
+        action.number = self._count
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Needs the lock."""
+        while not condition():
+            if self.on_lane:
+                raise FlowError("An operation cannot wait for its own flow: that may never end.")
+            self._waiting += 1
+            try:
+                self._changed.wait()
+            finally:
+                self._waiting -= 1
+
+    def submit(
+        self, operation: Operation, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]
+    ) -> FlowFuture[Any]:
+        self.check_process()
+        future: FlowFuture[Any] = FlowFuture(self.lock, self._cancel_dependents)
+        gate = self._streams and self._streams.mark()
+        with self.lock:
+            # A lane that waited for room might be the only one that can make it.
+            if len(self.unfinished) >= self._room and not self.on_lane:
+                self.wait_until(lambda: len(self.unfinished) < self._room)
+            self.check_open()
+            if len(self._threads) <= len(self.unfinished) and len(self._threads) < self._lanes:
+                self._start_lane()
+            operation.future, future._operation = future, operation
+            operation.bind(function, args, kwargs)
+            if gate is not None:
+                operation.gates.append(gate)
+            self._link(operation)
+        return future
+
+    def _link(self, operation: Operation) -> None:
+        self.number(operation)
+        operation.lane = operation.number % self._lanes
+        for earlier in self.index.conflicts(operation.reads, operation.writes):
+            operation.lane = earlier.lane
+            if isinstance(earlier, Operation):
+                earlier.dependents.append(operation)
+                operation.awaited += 1
+            elif earlier.event is not None:
+                operation.gates.append(earlier.event)
+        self.index.add(operation, operation.reads, operation.writes)
+        self.unfinished[operation] = None
+        if self.failures and (cause := self.failures.cause(operation.reads, operation.writes)):
+            self._cancel(operation, cause)
+        if not operation.awaited:
+            self._ready.put(operation)
+
+    def _start_lane(self) -> None:
+        lane = len(self._threads)
+        thread = threading.Thread(
+            target=self._serve, args=(lane,), name=f"workspaces-lane-{lane}", daemon=True
+        )
+        contextvars.Context().run(thread.start)  # A thread may inherit a context, and its scopes.
+        self._threads.append(thread)
+        _running.add(self)
+
+    def _serve(self, lane: int) -> None:
+        while (operation := self._ready.get()) is not None:
+            try:
+                self._run(operation, lane)
+            except BaseException:  # Future itself logs only a callback's Exception.
+                log.exception("A callback of a flow's future tried to end its lane.")
+            del operation
+        self._ready.put(None)
+
+    def _run(self, operation: Operation, lane: int) -> None:
+        future = operation.future
+        with self.lock:
+            operation.lane = lane
+            started = not future._aborted and future.set_running_or_notify_cancel()
+        result, error = _perform(operation, lane, self._streams, started=started)
+        if error is not None:
+            drop_locals(error)
+        with self.lock:
+            if error is not None:
+                failure = self.failures.add(error, operation.number, future)
+                self._stain(operation, failure)
+                self._cancel_dependents(operation, failure)
+            self._unlink(operation)
+            if started and error is not None:
+                future._failure = failure
+                future.set_exception(error)
+            elif started:
+                future.set_result(result)
+            if self.closed:
+                self._stop_if_idle()
+        if future._held:
+            future._call_back()
+        # An error's frames lead back to this one, which must not lead to the error.
+        future = result = error = failure = None  # type: ignore[assignment]
+
+    def _unlink(self, operation: Operation) -> None:
+        self.index.remove(operation, [*operation.reads, *operation.writes])
+        del self.unfinished[operation]
+        for dependent in operation.dependents:
+            dependent.awaited -= 1
+            if not dependent.awaited:
+                self._ready.put(dependent)
+        if self._waiting:
+            self._changed.notify_all()
+        operation.future._operation = None
+        del operation.future, operation.dependents, operation.context
+        del operation.reads, operation.writes
+
+    def _stain(self, operation: Operation, failure: Failure) -> None:
+        self.failures.stain(failure, operation.reads, written=False)
+        self.failures.stain(failure, operation.writes, written=True)
+
+    def _cancel(self, operation: Operation, failure: Failure | None) -> None:
+        operation.future._abort(failure)
+        if failure is not None:
+            self._stain(operation, failure)
+
+    def _cancel_dependents(self, operation: Operation, failure: Failure | None = None) -> None:
+        pending, seen = list(operation.dependents), set()
+        while pending:
+            if (dependent := pending.pop()) not in seen:
+                seen.add(dependent)
+                self._cancel(dependent, failure)
+                pending += dependent.dependents
+
+    def close(self, *, cancel: bool = False) -> None:
+        """Take no more work, and let the lanes end when they have done what is left."""
+        with self.lock:
+            self.closed = True
+            for operation in list(self.unfinished) if cancel else ():
+                if not operation.future.running():
+                    operation.future._abort(None)
+            self._stop_if_idle()
+
+    def abandon(self) -> None:
+        """Close on behalf of an owner who did not, and who will therefore see no error raised."""
+        if not self.is_inherited:
+            self._abandoned = True
+            self.close()
+
+    def _stop_if_idle(self) -> None:
+        if self.unfinished:
+            return
+        self._ready.put(None)
+        if self._abandoned and (error := self.failures.take()):
+            log.error("An operation failed in a flow that was never closed.", exc_info=error)
+
+    def join(self) -> None:
+        for thread in () if self.is_inherited else self._threads:
+            thread.join()
+
+
+def _perform(
+    operation: Operation, lane: int, streams: "Streams | None", *, started: bool
+) -> tuple[Any, BaseException | None]:
+    result, failure = None, None
+    try:
+        if started and streams is None:
+            result = operation.context.run(operation.call)
+        elif started and streams is not None:
+            with streams.running(lane, operation.gates):
+                result = operation.context.run(operation.call)
+    except BaseException as error:
+        failure = error
+    try:
+        operation.leave(result, failure)
+    except BaseException as error:
+        failure = failure or error
+    try:
+        return None if failure else result, failure
+    finally:
+        del result, failure  # This frame is in the traceback.
