@@ -1,12 +1,15 @@
 import faulthandler
-import sys
+import os
 
 import pytest
 
 
 @pytest.fixture(autouse=True)
-def _watchdog():
+def _watchdog(capfd):
     """A test that hangs prints every thread's stack, and ends the run."""
-    faulthandler.dump_traceback_later(120, exit=True, file=sys.__stderr__)
+    with capfd.disabled():
+        terminal = os.dup(2)
+    faulthandler.dump_traceback_later(120, exit=True, file=terminal)
     yield
     faulthandler.cancel_dump_traceback_later()
+    os.close(terminal)

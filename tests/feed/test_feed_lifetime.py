@@ -129,7 +129,7 @@ def test_a_killed_worker_is_named_and_its_batches_stay_right(start, method):
     "case",
     [
         "remote(lambda n: time.sleep(600) if n == 0 else die())",
-        "remote(lambda n: die() if os.fork() else time.sleep(3) or os._exit(0), workers=1)",
+        "remote(lambda n: die() if ctypes.PyDLL(None).fork() else time.sleep(600), workers=1)",
         "remote(lambda n: signal.setitimer(0, 0.1), itertools.chain([0], map(time.sleep, [600])))",
     ],
     ids=["behind a stuck one", "whose child holds its socket", "while idle"],

@@ -209,6 +209,17 @@ def test_few_batches_are_held_and_close_releases_them(ahead, workers, eventually
     eventually(lambda: list(alive) == [100])
 
 
+@pytest.mark.parametrize("workers", [2, 5])
+def test_uneven_work_takes_no_more_blocks_than_batches_may_be_held(workers):
+    def load(n):
+        time.sleep(random.Random(n).choice([0, 0, 0, 0, 0.005]))
+        return np.full(9000, n)
+
+    workspaces.configure(aggressiveness="peaceful")
+    addresses = {each.ctypes.data for each in by_threads(load, range(200), workers)}
+    assert len(addresses) <= DEPTH + workers + 2
+
+
 def test_a_steady_stream_takes_no_page_faults():
     workspaces.configure(aggressiveness="peaceful", defaults={"huge_pages": "never"})
     pages, faults = 512, []

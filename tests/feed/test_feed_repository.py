@@ -215,8 +215,10 @@ def test_a_signal_handler_may_close(alarm, monkeypatch):
         alarm(random.Random(seed).uniform(1e-5, 1e-3), lambda *_, r=repository: r.close())
         with pytest.raises((ClosedError, EndOfStream)):  # noqa: PT012
             while True:
-                repository.put(0)
-                repository.get()
+                for _ in range(1000):
+                    repository.put(0)
+                    repository.get()
+                time.sleep(0)  # Python 3.11 sees a signal that another thread caught only now.
         assert len(repository) == 0
 
 

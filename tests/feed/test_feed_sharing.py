@@ -16,7 +16,7 @@ import psutil
 import pytest
 
 import workspaces
-from workspaces.feed import WorkerError, _borrower, prefetch_map
+from workspaces.feed import WorkerError, _borrower, _prefetch, prefetch_map
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 
@@ -200,7 +200,7 @@ def test_kept_batches_hold_their_own_pages_and_no_descriptor():
     files = psutil.Process().num_fds()
     kept = list(remote(lambda n: np.full(700 + n, n), range(1500), workers=2))
     kept += [next(remote(batch, range(n, 99))) for n in range(4)]
-    assert psutil.Process().num_fds() <= files + 4  # One for each fork while others were kept.
+    assert psutil.Process().num_fds() <= files + 1  # That one watches the latest forked worker.
     assert shared_bytes() < 1.05 * sum(each.nbytes for each in kept)
     kept = kept[:1500:100]
     assert shared_bytes() <= len(kept) * 6 * os.sysconf("SC_PAGE_SIZE")
@@ -321,7 +321,8 @@ class Unloadable:
         (os._exit, 3, WorkerError, "exited with status 3"),
     ],
 )
-def test_whatever_goes_wrong_is_raised_with_its_cause(fn, item, kind, words):
+def test_whatever_goes_wrong_is_raised_with_its_cause(fn, item, kind, words, monkeypatch):
+    monkeypatch.setattr(_prefetch, "GRACE", 0.1)
     with pytest.raises(kind, match=words):
         list(remote(fn, [item]))
 

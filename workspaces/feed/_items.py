@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from .._errors import ConfigurationError
 from .._nests import map_arrays
 
@@ -22,17 +24,19 @@ def _on_host(item: Any, copy: bool) -> Any:
 
 def bytes_in(item: object) -> int:
     """Return the size of the arrays and byte strings in a nest. One that recurs counts once."""
+    if type(item) is np.ndarray:
+        return item.nbytes
     total, seen, pending = 0, set(), [item]
     while pending:
         each = pending.pop()
         if id(each) in seen:
             continue
         seen.add(id(each))
-        if isinstance(each, tuple | list):
+        if isinstance(each, (tuple, list)):
             pending += each
         elif isinstance(each, dict):
             pending += each.values()
-        elif isinstance(each, bytes | bytearray):
+        elif isinstance(each, (bytes, bytearray)):
             total += len(each)
         elif isinstance(size := getattr(each, "nbytes", None), int):
             total += size

@@ -4,16 +4,25 @@ The threads never refer to the iterator, so dropping it stops them. Stopping onl
 waits for a bounded time, so it is safe in a finalizer, a signal handler and at exit.
 """
 
+import math
 import os
 import queue
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
 from .._workspace import Workspace
-from ._errors import EndOfStream, FeedTimeoutError, FeedTypeError, WorkerError, positive
+from ._errors import (
+    ClosedError,
+    EndOfStream,
+    FeedTimeoutError,
+    FeedTypeError,
+    WorkerError,
+    positive,
+)
 from ._processes import Outcome, Worker
 from ._repository import END, POLL, Repository
 
@@ -21,11 +30,13 @@ _T = TypeVar("_T")
 _Item = TypeVar("_Item")
 
 GRACE = 1.0
-"""Seconds that work in hand is given to finish, once it is no longer wanted."""
+"""Seconds that work in hand is given to finish, after a stop or another worker's death."""
 _REAPING = 10.0
 """Seconds to wait for a killed process to go, which it may not while a disk hangs."""
 
-_Slot = queue.SimpleQueue[Outcome]
+_Quota = Repository[None]
+"""Holds a token for each of a worker's results. It is a semaphore that can be closed."""
+_Slot = queue.SimpleQueue[tuple[Outcome, _Quota]]
 
 
 def prefetch(iterable: Iterable[_T], depth: int = 4) -> "Prefetcher[_T]":
@@ -183,38 +194,43 @@ class _Producer(_Crew):
 
 
 class _Mappers(_Crew):
-    """Each item gets a slot, queued in order, and a job, which the first free worker takes."""
+    """Each item gets a slot, queued in order, and a job, which the first free worker takes.
+
+    A worker's pages are of no use to the others, so one that ran far ahead now and then would keep
+    as much memory as all of them need. Hence each has a quota of the results that may be alive.
+    """
 
     def __init__(self, fn: Callable[[Any], Any], workers: int, depth: int) -> None:
         self._ahead = depth + workers
         super().__init__(self._ahead - 1)  # The reader holds one more item, or the consumer a slot.
-        self._fn, self._workers = fn, workers
+        self._fn = fn
         self._jobs: Repository[tuple[Any, _Slot]] = Repository(self._ahead)
+        self._quotas = [_Quota((self._ahead + 2 + n) // workers) for n in range(workers)]
+        self._delivered: deque[_Quota] = deque()
         self._failure: tuple[BaseException, float] | None = None
 
     def take(self) -> Any:
+        if len(self._delivered) > 1:  # A loop's variable still holds the latest.
+            next(iter(self._delivered.popleft()), None)
         slot: _Slot = super().take()
         while slot is not END and not self.stopped:
             try:
-                value, error = slot.get(timeout=POLL)
+                (value, error), quota = slot.get(timeout=POLL)
             except queue.Empty:
                 if self._failure is None or time.monotonic() < self._failure[1] + GRACE:
                     continue
-                value, error = None, self._failure[0]
-            if error is None:
-                return value
-            raise error
+                raise self._failure[0] from None
+            if error is not None:
+                raise error
+            self._delivered.append(quota)
+            return value
         return END
 
     def _cancel(self) -> None:
         super()._cancel()
         self._jobs.close()
-
-    def _fail(self, error: BaseException) -> None:
-        """Have the consumer raise this, even if it is waiting for another worker's item."""
-        if not self.stopped:
-            self._failure = self._failure or (error, time.monotonic())
-            self._queue.done(error)
+        for quota in self._quotas:
+            quota.close()
 
     def _read(self, source: Iterator[Any]) -> None:
         try:
@@ -229,22 +245,41 @@ class _Mappers(_Crew):
             self._jobs.put((item, slot))
         return item is not END
 
+    def _work(self, quota: _Quota, call: Callable[[Any], Outcome], idle: Callable[[], Any]) -> None:
+        """If ``call`` or ``idle`` raises, the worker is lost, and the consumer is told."""
+
+        def wait(step: Callable[..., _T], *arguments: Any) -> _T:
+            while True:
+                try:
+                    return step(*arguments, timeout=POLL)
+                except FeedTimeoutError:
+                    pass
+                idle()
+
+        try:
+            while True:
+                wait(quota.put, None)
+                item, slot = wait(self._jobs.get)
+                slot.put((call(item), quota))
+                del item, slot
+        except (ClosedError, EndOfStream):
+            pass
+        except BaseException as error:
+            if not self.stopped:
+                self._failure = self._failure or (error, time.monotonic())
+                self._queue.done(error)
+
 
 class _Threads(_Mappers):
     def start(self, source: Iterator[Any]) -> None:
-        workspace = _cyclic_workspace(self._ahead + 1)
-        for _ in range(self._workers):
-            self._run_thread("worker", GRACE, self._work, workspace)
+        self._workspace = _cyclic_workspace(self._ahead + 1)
+        for quota in self._quotas:
+            self._run_thread("worker", GRACE, self._work, quota, self._call, lambda: None)
         super().start(source)
 
-    def _work(self, workspace: Workspace) -> None:
-        for item, slot in self._jobs:
-            slot.put(self._call(workspace, item))
-            del item, slot
-
-    def _call(self, workspace: Workspace, item: Any) -> Outcome:
+    def _call(self, item: Any) -> Outcome:
         try:
-            with workspace:
+            with self._workspace:
                 return Outcome(self._fn(item))
         except BaseException as error:
             return Outcome(error=error)
@@ -253,16 +288,16 @@ class _Threads(_Mappers):
 class _Processes(_Mappers):
     """Each process has a thread here, which alone talks to it and ends it."""
 
-    _cancelled = float("inf")
+    _cancelled = math.inf
 
     def start(self, source: Iterator[Any]) -> None:
         unattended: list[Worker] = []
         try:
-            for _ in range(self._workers):  # Before any thread, since a fork may be involved.
+            for _ in self._quotas:  # Before any thread, since a fork may be involved.
                 unattended.append(Worker(self._fn, self._ahead + 1, self._is_abandoned))
-            while unattended:
-                self._run_thread("attendant", GRACE + _REAPING, self._attend, unattended[-1])
-                unattended.pop()
+            for quota in self._quotas:
+                self._run_thread("attendant", GRACE + _REAPING, self._attend, quota, unattended[0])
+                del unattended[0]
         finally:
             for worker in unattended:
                 worker.kill()
@@ -275,24 +310,8 @@ class _Processes(_Mappers):
     def _is_abandoned(self) -> bool:
         return time.monotonic() > self._cancelled + GRACE
 
-    def _attend(self, worker: Worker) -> None:
+    def _attend(self, quota: _Quota, worker: Worker) -> None:
         try:
-            while True:
-                try:
-                    self._relay(worker, *self._jobs.get(POLL))
-                except FeedTimeoutError:
-                    worker.tidy()
-        except EndOfStream:
-            pass
-        except BaseException as error:
-            self._fail(error)
+            self._work(quota, worker.call, worker.tidy)
         finally:
             worker.end()
-
-    def _relay(self, worker: Worker, item: Any, slot: _Slot) -> None:
-        try:
-            slot.put(worker.call(item))
-        except WorkerError as error:
-            if not self.stopped:
-                slot.put(Outcome(error=error))
-            raise

@@ -168,7 +168,7 @@ class Repository(Generic[_T]):
     def _admits(self, size: int, waiter: _Waiter | None) -> bool:
         """Whoever passes the first in line leaves room for it, or small items could starve it."""
         assert self._max_bytes is not None
-        first = _first(self._putters)
+        first = _first(self._putters) if self._putters else None
         if first is not None and first is not waiter:
             return self._bytes + first.size + size <= self._max_bytes
         return self._bytes + size <= self._max_bytes or not self._bytes

@@ -65,6 +65,7 @@ def serve(
     try:
         _die_with(lifeline)
         _leave_signals_to_the_consumer()
+        os.register_at_fork(after_in_child=end.close)  # A child of `fn` must never answer.
         gc.freeze()  # A collection would write to, and so copy, every page inherited by a fork.
         _answer(Channel(end), lender, fn, retained)
     except EOFError:
