@@ -183,3 +183,38 @@ def watched_bytes() -> tuple[int, int]:
 def reset_peak() -> None: ...
 def lost_count() -> int:
     """Return how many arrays or events went unrecorded for lack of memory."""
+
+# Arenas of the backings "device" and "pinnable", whose segments go back whole.
+
+def add_segment(arena: Arena, base: int, size: int, small: bool, keep: bool, /) -> int:
+    """Add device memory at ``base``, or RAM if that is 0. Return an errno value."""
+
+def pin_segment(arena: Arena, /) -> tuple[int, int] | None:
+    """Treat one more segment as pinned, and return its base and size for the caller to pin."""
+
+def drop_empty_segments(arena: Arena, /) -> None: ...
+def collect_segments(let_go: Callable[[int], object], /) -> None:
+    """Call with the base of each segment that has left its arena, then unmap it if it is RAM."""
+
+def segment_sizes(arena: Arena, /) -> tuple[int, int, int, int]:
+    """Return the bytes of the small, the usable large and the shunned segments, and those held."""
+
+def shun_segments(arena: Arena, /) -> None:
+    """Place nothing more in large segments that have gone mostly cold, so that they can empty."""
+
+def readmit_segments(arena: Arena, least: int, most: int, /) -> bool:
+    """Undo that for segments of these sizes. Return whether there were any."""
+
+def set_mirror(arena: Arena, scope: Scope | None, /) -> None:
+    """Say where NumPy's arrays go in a device arena's scopes. The caller keeps the scope alive."""
+
+def device_allocate(scope: Scope | None, size: int, /) -> int:
+    """Return an address; 0 if refused; -1 or -2 if it takes a new small or large segment."""
+
+def device_free(address: int, /) -> None: ...
+def device_disown(address: int, /) -> None:
+    """Take a block off the books, but keep it from reuse until ``device_free``."""
+
+def device_exempt(address: int, /) -> None: ...
+def describe_address(address: int, /) -> tuple[int, bool]:
+    """Return the key of the ledger whose memory it is in, or 0, and whether that is pinned."""

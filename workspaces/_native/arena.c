@@ -192,7 +192,7 @@ bool arena_enter(Arena *arena, Tag *tag, bool standing, bool *untended)
     if (cycle) {
         cycle->scopes++;
         *tag = (Tag){.stamp = cycle->stamp, .standing = cycle->standing};
-        *untended = !arena->tended;
+        *untended = !arena->tended || arena->placement.backing->supplied;
         arena->tended = true;
         arena->open++;
         arena->standing += standing;
@@ -210,7 +210,7 @@ Leaving arena_leave(Arena *arena, Tag tag, bool standing)
     Leaving leaving = {.breach = books_take_breach(books, cycle),
                        .ended = --cycle->scopes == 0,
                        .release = arena->habits.immediate};
-    leaving.attend = leaving.breach.outcome != OUTCOME_NONE;
+    leaving.attend = leaving.breach.outcome != OUTCOME_NONE || arena->placement.backing->supplied;
     if (leaving.ended) {
         books_end(books, cycle);
         leaving.attend |= books->cycles >= arena->attend_cycles ||

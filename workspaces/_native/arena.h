@@ -134,6 +134,8 @@ void arena_free(Segment *segment, uint64_t address);
 uint64_t arena_reallocate(Segment *segment, uint64_t address, uint64_t size);
 /* Let a live block outlive its cycle. */
 void arena_exempt(Segment *segment, uint64_t address);
+/* Take a dead array off the books, but keep its block from reuse until arena_free. */
+void arena_disown(Segment *segment, uint64_t address);
 /* Whether books_overdue counts a live block. */
 bool arena_is_overdue(Segment *segment, uint64_t address);
 
@@ -195,6 +197,7 @@ void arenas_trim(void);
 
 /* Returns an errno value. */
 int fork_guard(void);
+void space_seal(Segment *segment, Seal seal);
 /* Take back the segments that no child maps any more. */
 void fork_reclaim(Arena *arena);
 

@@ -73,7 +73,8 @@ static const Backing *backing_named(const char *name)
     static const struct {
         const char *name;
         const Backing *backing;
-    } backings[] = {{"ram", &ram_backing}, {"file", &file_backing}, {"shared", &shared_backing}};
+    } backings[] = {{"ram", &ram_backing}, {"file", &file_backing}, {"shared", &shared_backing},
+                    {"device", &device_backing}, {"pinnable", &pinnable_backing}};
     for (unsigned i = 0; i < sizeof backings / sizeof *backings; i++)
         if (!strcmp(name, backings[i].name))
             return backings[i].backing;
@@ -93,6 +94,7 @@ static int arena_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED
         PyErr_SetString(PyExc_ValueError, "bad arguments for an arena");
         return -1;
     }
+    self->on_device = placement.backing == &device_backing;
     if (!(self->arena = arena_open(ledger->ledger, placement))) {
         PyErr_NoMemory();
         return -1;

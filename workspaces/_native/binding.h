@@ -24,6 +24,8 @@ typedef struct {
     uint64_t uses; /* open scopes, and calls that have dropped the GIL */
     bool doomed;   /* to be retired when the last of those ends */
     bool watched;  /* its arrays' sites are recorded */
+    bool on_device;       /* then NumPy's arrays go where they do in `mirror` */
+    struct Scope *mirror; /* or NULL; borrowed */
 } ArenaObject;
 
 extern PyTypeObject *arena_type;
@@ -54,6 +56,7 @@ typedef struct Scope {
 } Scope;
 
 int add_scope_types(PyObject *module);
+bool is_scope(PyObject *object);
 
 static inline Scope *first_active(Scope *scope)
 {
@@ -101,5 +104,9 @@ int add_watch_functions(PyObject *module);
 /* ---- For the flow controller (intervals.c) ---- */
 
 int add_intervals(PyObject *module);
+
+/* ---- For CUDA (supplied.c) ---- */
+
+int add_supplied_functions(PyObject *module);
 
 #endif

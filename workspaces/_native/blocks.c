@@ -174,6 +174,8 @@ static __attribute__((cold)) uint64_t place_again(Arena *arena, Tag tag, uint64_
 
 static __attribute__((cold)) void note_failure(Arena *arena, Tag tag, uint64_t size, int error)
 {
+    if (error == UNSUPPLIED)
+        return;
     books_note(&arena->books, tag,
                (Breach){.outcome = size < ALWAYS_SERVED ? OUTCOME_SERVED : OUTCOME_REFUSED,
                         .cause = CAUSE_SYSTEM,
@@ -390,6 +392,18 @@ void arena_exempt(Segment *segment, uint64_t address)
     block.tag.exempt = !block.tag.standing;
     books_charge(&arena->books, block.tag, block.size, 1);
     relabel(&block, block.tag, block.size);
+    arena_unlock(arena);
+}
+
+void arena_disown(Segment *segment, uint64_t address)
+{
+    Arena *arena = segment->arena;
+    arena_lock(arena);
+    Block block = find(segment, address);
+    books_charge(&arena->books, block.tag, block.size, -1);
+    Tag inherited = {.external = block.tag.external};
+    books_charge(&arena->books, inherited, 0, 1);
+    relabel(&block, inherited, 0);
     arena_unlock(arena);
 }
 

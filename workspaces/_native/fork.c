@@ -7,7 +7,7 @@
  */
 #include "slabs.h"
 
-static void set_seal(Segment *segment, Seal seal)
+void space_seal(Segment *segment, Seal seal)
 {
     segment->seal = seal;
     for (Range *range = segment->table; range; range = range_after(range)) {
@@ -33,7 +33,7 @@ static void before(void)
         EACH_PAGED_SEGMENT(segment, arena)
             if (is_shared(segment) && !segment_is_empty(segment)) {
                 release_span(segment, PICK_CACHED, segment_span(segment));
-                set_seal(segment, SEAL_LENT);
+                space_seal(segment, SEAL_LENT);
                 segment->backing->before_fork(&segment->mapping);
             }
     }
@@ -63,7 +63,7 @@ static void in_child(void)
                 space_remove(segment);
             } else {
                 segment->backing = segment->backing->in_child(&segment->mapping);
-                set_seal(segment, SEAL_INHERITED);
+                space_seal(segment, SEAL_INHERITED);
                 segment_unkeep(segment);
             }
         }
@@ -78,5 +78,5 @@ void fork_reclaim(Arena *arena)
 {
     EACH_PAGED_SEGMENT(segment, arena)
         if (segment->seal == SEAL_LENT && !segment->backing->has_children(&segment->mapping))
-            set_seal(segment, SEAL_NONE);
+            space_seal(segment, SEAL_NONE);
 }

@@ -39,6 +39,8 @@ static inline void *allocate(Lane *lane, size_t size, bool zeroed)
 {
     Scope *scope = first_active(lane->scope);
     ArenaObject *arena = scope ? scope->arena : NULL;
+    if (__builtin_expect(arena && arena->on_device, 0))
+        arena = (scope = arena->mirror) ? scope->arena : NULL;
     bool watched = watch_all || (arena && arena->watched);
     Span dirty = {0, 0};
     void *block = NULL;

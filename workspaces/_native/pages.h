@@ -31,6 +31,7 @@ typedef struct {
 /* Addresses and sizes given to a backing are multiples of its page, except for `zero`. */
 typedef struct Backing {
     unsigned (*page_shift)(void); /* its granularity */
+    bool supplied;                /* Python adds its segments, and hears of every entry and exit */
     bool huge_pages;              /* whether pages_advise_huge applies */
 
     /* Address space only, reading as zero. The first `needed` bytes are about to be used, so a
@@ -52,7 +53,10 @@ typedef struct Backing {
     bool (*has_children)(Mapping *mapping);
 } Backing;
 
-extern const Backing ram_backing, file_backing, shared_backing;
+extern const Backing ram_backing, file_backing, shared_backing, device_backing, pinnable_backing;
+
+/* From `map`, in place of an errno value: Python will add a segment and ask again. */
+#define UNSUPPLIED (-1)
 
 unsigned pages_shift(void);
 

@@ -501,6 +501,8 @@ static PyType_Spec scope_spec = {
 
 /* ---- Functions ---- */
 
+bool is_scope(PyObject *object) { return Py_IS_TYPE(object, scope_type); }
+
 static PyObject *innermost(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     return Py_NewRef(or_none(first_active(top())));
