@@ -6,6 +6,7 @@ import dataclasses
 import gc
 import itertools
 import os
+import resource
 import threading
 import weakref
 from pathlib import Path
@@ -51,7 +52,7 @@ def place_here(array):
 def shared_bytes():
     """The pages that the mapped segments have, whoever has touched them."""
 
-    total, page = 0, os.sysconf("SC_PAGE_SIZE")
+    total, page = 0, resource.getpagesize()
     for start, end, _, _ in segments():
         flags = np.zeros((end - start) // page, np.uint8)
         ctypes.CDLL(None).mincore(
@@ -182,6 +183,23 @@ def test_blocks_are_reused_once_dropped():
     assert len(places) <= 2 + 1 + 2
 
 
+@pytest.mark.parametrize("step", [1, 2**20], ids=["dense", "sparse"])
+def test_vast_zeros_reuse_dense_pages_and_stay_sparse_otherwise(step):
+    def load(_):
+        array = np.zeros(33 * MIB, np.uint8)
+        was_zero = not array[:: max(step, 64)].any()
+        array[::step] = 1
+        return array, was_zero, resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+    workspaces.configure(aggressiveness="peaceful")
+    faults = []
+    for _, was_zero, count in remote(load, range(15)):
+        assert was_zero
+        assert step == 1 or shared_bytes() < 33 * MIB
+        faults.append(count)
+    assert faults[-1] - faults[0] < 6 * 33 * MIB / resource.getpagesize()
+
+
 def test_an_idle_worker_gets_its_blocks_back_and_releases_them(eventually, monkeypatch):
     monkeypatch.setattr(_borrower, "_LINGER", 0.1)
     resume = threading.Event()
@@ -203,7 +221,7 @@ def test_kept_batches_hold_their_own_pages_and_no_descriptor():
     assert psutil.Process().num_fds() <= files + 1  # That one watches the latest forked worker.
     assert shared_bytes() < 1.05 * sum(each.nbytes for each in kept)
     kept = kept[:1500:100]
-    assert shared_bytes() <= len(kept) * 6 * os.sysconf("SC_PAGE_SIZE")
+    assert shared_bytes() <= len(kept) * 6 * resource.getpagesize()
     assert all(np.array_equal(each, np.full(700 + 100 * n, 100 * n)) for n, each in enumerate(kept))
 
 

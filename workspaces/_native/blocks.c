@@ -121,6 +121,15 @@ static int cover(Segment *segment, Span span, uint64_t size, uint64_t huge_from)
     return error;
 }
 
+/* A fresh shared page is faulted in by two processes, which costs ten times its clearing. */
+static bool is_worth_clearing(const Segment *segment, Span span)
+{
+    if (segment->backing != &shared_backing)
+        return false;
+    span = segment_inside(segment, span);
+    return pages_in_core(span.from, span.to - span.from) > (span.to - span.from) / 2;
+}
+
 static uint64_t place_large(Arena *arena, Tag tag, uint64_t size, Span *dirty, int *error)
 {
     tag.zeroed = dirty && size >= VAST && arena->placement.backing == &ram_backing;
@@ -132,7 +141,7 @@ static uint64_t place_large(Arena *arena, Tag tag, uint64_t size, Span *dirty, i
     Segment *segment = pool_find(range->start);
     Span span = {range->start, range_end(range)};
     if (dirty) {
-        if (size >= VAST)
+        if (size >= VAST && !is_worth_clearing(segment, span))
             release_span(segment, PICK_IDLE, segment_inside(segment, span));
         *dirty = clear_most(segment, (Span){span.from, span.from + size});
     }
