@@ -212,3 +212,24 @@ def test_counters_are_exact(workspace):
     stats = workspace.stats
     assert (stats.cycles, stats.allocations, stats.live_arrays) == (1, 3, 2)
     assert (stats.live_bytes, stats.peak_bytes) == (small.size + large.size, 100_108)
+
+
+def test_reused_temporaries_are_counted_and_may_be_resized_or_returned(workspace):
+    with workspace:
+        for round in range(50):
+            first, second = np.full(24, 1, np.uint8), np.full(24, 2, np.uint8)
+            if round % 3 == 2:
+                first.resize(200, refcheck=False)
+                other = np.full(40, 3, np.uint8)
+                assert (first.sum(), other.sum()) == (24, 120)
+                del other
+            assert second.sum() == 48
+            del first, second
+        core.check()
+        before = workspace.stats
+        for _ in range(100):
+            pair = np.empty(3), np.empty(100)
+            del pair
+        after = workspace.stats
+    assert (after.allocations - before.allocations, after.live_arrays) == (200, 0)
+    assert after.peak_bytes == 824

@@ -148,6 +148,7 @@ void arena_recycle(Arena *arena)
 
 void arena_set_rules(Arena *arena, Rules rules, Habits habits)
 {
+    arena_unpark(arena);
     arena_lock(arena);
     books_set_rules(&arena->books, rules);
     arena->habits = habits;
@@ -204,6 +205,7 @@ bool arena_enter(Arena *arena, Tag *tag, bool standing, bool *untended)
 
 Leaving arena_leave(Arena *arena, Tag tag, bool standing)
 {
+    arena_unpark(arena);
     arena_lock(arena);
     Books *books = &arena->books;
     Cycle *cycle = books_cycle(books, tag.stamp);

@@ -53,6 +53,23 @@ typedef struct {
 
 #define DEMAND_BITS 6
 
+#define BAYS 16
+#define BAY_DEPTH 6
+
+/* Blocks that have one tag, and so one size. See parking.h. */
+typedef struct {
+    Tag tag;
+    uint64_t parked; /* a bit for each block; the others are borrowed, or 0 */
+    uint64_t blocks[BAY_DEPTH];
+} Bay;
+
+typedef struct {
+    uint64_t stamp;  /* of the open cycle that may park, or 0 */
+    uint64_t served; /* allocations that the books have yet to count */
+    uint64_t occupied; /* a bit for each bay that may be */
+    Bay bays[BAYS];
+} Lot;
+
 typedef enum { ARENA_UNUSED, ARENA_IN_USE, ARENA_REMNANT } ArenaState;
 
 typedef struct Arena {
@@ -60,6 +77,7 @@ typedef struct Arena {
     Placement placement;
     bool eager; /* a free releases its own pages; follows from the fields below */
     Books books;
+    Lot lot;
     struct Slab *slabs[SLAB_CLASSES]; /* each class's slabs with room; the head may be full */
     Space spaces[SPACE_LONE + 1];
     Segment *annex;   /* or NULL; one of the large space's */
@@ -130,6 +148,8 @@ bool arena_rest(Arena *arena);
  * span, for which it needs no lock. */
 uint64_t arena_allocate(Arena *arena, Tag tag, uint64_t size, Span *dirty);
 void arena_free(Segment *segment, uint64_t address);
+/* Really free the parked blocks, and park no more until parking_open. Needs the GIL. */
+void arena_unpark(Arena *arena);
 /* 0 on failure, with the old block intact. */
 uint64_t arena_reallocate(Segment *segment, uint64_t address, uint64_t size);
 /* Let a live block outlive its cycle. */

@@ -177,6 +177,7 @@ static PyObject *arena_learn(PyObject *self, PyObject *arguments)
 static PyObject *arena_observe(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     ARENA_OR(Py_NewRef(Py_None));
+    arena_unpark(arena);
     arena_lock(arena);
     Books books = arena->books;
     arena->books.recent_peak = books.live.bytes;
@@ -219,6 +220,7 @@ static PyObject *arena_trim_method(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     ARENA_OR(PyLong_FromLong(0));
     uint64_t bytes;
+    arena_unpark(arena);
     WITHOUT_GIL(bytes = arena_trim(arena));
     return PyLong_FromUnsignedLongLong(bytes);
 }
@@ -232,6 +234,7 @@ static PyObject *arena_rest_method(PyObject *self, PyObject *Py_UNUSED(ignored))
 static PyObject *arena_counters(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     ARENA_OR(Py_NewRef(Py_None));
+    arena_unpark(arena);
     arena_lock(arena);
     Books b = arena->books;
     uint64_t open = arena->open;

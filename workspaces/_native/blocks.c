@@ -2,7 +2,7 @@
 #include <errno.h>
 #include <string.h>
 
-#include "slabs.h"
+#include "parking.h"
 
 /* From this size, dropping pages is no slower than clearing them, and keeps sparse arrays cheap.
  * It is also where glibc starts to give every request a mapping of its own. */
@@ -159,8 +159,10 @@ static inline uint64_t place(Arena *arena, Tag tag, uint64_t size, Span *dirty, 
     uint64_t slot_size = padded(arena, size);
     if (slot_size >= RANGE_MIN)
         return place_large(arena, tag, size, dirty, error);
-    tag.bytes = size;
-    uint64_t address = slabs_take(arena, (uint32_t)slot_size, tag, error);
+    Slab *slab = slabs_refill(arena, (uint32_t)slot_size, error);
+    if (!slab)
+        return 0;
+    uint64_t address = slab_take(slab, tag, size);
     if (dirty)
         *dirty = (Span){address, address + size};
     return address;
@@ -190,7 +192,7 @@ static __attribute__((cold)) void note_failure(Arena *arena, Tag tag, uint64_t s
                         .cause = CAUSE_SYSTEM,
                         .error = error,
                         .request = size,
-                        .usage = arena->books.live.bytes});
+                        .usage = books_live(&arena->books)});
 }
 
 static inline bool admit(Arena *arena, Tag *tag, uint64_t size)
@@ -220,15 +222,32 @@ static inline void unlock_and_shed(Arena *arena)
         arenas_shed(arena);
 }
 
-uint64_t arena_allocate(Arena *arena, Tag tag, uint64_t size, Span *dirty)
+static __attribute__((noinline)) uint64_t allocate_slowly(Arena *arena, Tag tag, uint64_t size, Span *dirty)
 {
-    arena_lock(arena);
     uint64_t address = admit(arena, &tag, size) ? serve(arena, tag, size, dirty) : 0;
     if (address) {
         books_confirm(&arena->books, tag);
         arena->books.allocations++;
     }
     unlock_and_shed(arena);
+    return address;
+}
+
+/* Most requests are tiny, and find a slot in a page that is already held. */
+uint64_t arena_allocate(Arena *arena, Tag tag, uint64_t size, Span *dirty)
+{
+    arena_lock(arena);
+    uint64_t slot_size = size < RANGE_MIN ? padded(arena, size) : RANGE_MIN;
+    Slab *slab = slot_size < RANGE_MIN ? arena->slabs[slot_size / GRAIN] : NULL;
+    if (!slab_is_ready(slab) || !books_is_routine(&arena->books, size))
+        return allocate_slowly(arena, tag, size, dirty);
+    books_charge(&arena->books, tag, size, 1);
+    books_confirm(&arena->books, tag);
+    arena->books.allocations++;
+    uint64_t address = slab_take(slab, tag, size);
+    arena_unlock(arena);
+    if (dirty)
+        *dirty = (Span){address, address + size};
     return address;
 }
 
@@ -273,16 +292,17 @@ static void give_large(Arena *arena, const Block *block, bool release)
 
 static inline void give(Arena *arena, const Block *block)
 {
-    if (block->slab) /* it has no pages of its own, even as an external spill */
-        slab_give(arena, block->slab, block->slot);
-    else
+    if (!block->slab) {
         give_large(arena, block, arena->eager || block->tag.external);
+        return;
+    }
+    slab_give(block->slab, block->slot);
+    if (!slab_is_lazy(arena, block->slab)) /* it has no pages of its own, even as an external spill */
+        slab_tidy(block->slab, block->slot, arena->eager);
 }
 
-void arena_free(Segment *segment, uint64_t address)
+static __attribute__((noinline)) void free_slowly(Arena *arena, Segment *segment, uint64_t address)
 {
-    Arena *arena = segment->arena;
-    arena_lock(arena);
     Block block = find(segment, address);
     books_charge(&arena->books, block.tag, block.size, -1);
     give(arena, &block);
@@ -290,6 +310,44 @@ void arena_free(Segment *segment, uint64_t address)
     unlock_and_shed(arena);
     if (finished)
         arena_recycle(arena);
+}
+
+void arena_free(Segment *segment, uint64_t address)
+{
+    Arena *arena = segment->arena;
+    arena_lock(arena);
+    Slab *slab = segment->space == SPACE_SMALL ? slab_of(segment, address) : NULL;
+    if (!slab || !slab_is_lazy(arena, slab)) {
+        free_slowly(arena, segment, address);
+        return;
+    }
+    uint32_t slot = slab_slot(slab, address);
+    books_charge(&arena->books, slab->tags[slot], slab->tags[slot].bytes, -1);
+    slab_give(slab, slot);
+    arena_unlock(arena);
+}
+
+void arena_unpark(Arena *arena)
+{
+    Lot *lot = &arena->lot;
+    lot->stamp = 0;
+    if (!lot->occupied)
+        return;
+    arena_lock(arena);
+    arena->books.allocations += lot->served;
+    lot->served = 0;
+    parking_count(arena, 0);
+    for (; lot->occupied; lot->occupied &= lot->occupied - 1) {
+        Bay *bay = &lot->bays[__builtin_ctzll(lot->occupied)];
+        for (; bay->parked; bay->parked &= bay->parked - 1) {
+            uint64_t address = bay->blocks[__builtin_ctzll(bay->parked)];
+            Block block = find(pool_find(address), address);
+            books_charge(&arena->books, block.tag, block.size, -1);
+            give(arena, &block);
+        }
+        *bay = (Bay){0};
+    }
+    unlock_and_shed(arena);
 }
 
 /* ---- Resizing ---- */
@@ -382,6 +440,7 @@ uint64_t arena_reallocate(Segment *segment, uint64_t address, uint64_t size)
     Arena *arena = segment->arena;
     arena_lock(arena);
     Block block = find(segment, address);
+    parking_forget(arena, address, block.size);
     books_charge(&arena->books, block.tag, block.size, -1);
     uint64_t moved = resize(arena, &block, size);
     if (!moved)
@@ -397,6 +456,7 @@ void arena_exempt(Segment *segment, uint64_t address)
     Arena *arena = segment->arena;
     arena_lock(arena);
     Block block = find(segment, address);
+    parking_forget(arena, address, block.size);
     books_charge(&arena->books, block.tag, block.size, -1);
     block.tag.exempt = !block.tag.standing;
     books_charge(&arena->books, block.tag, block.size, 1);

@@ -86,6 +86,7 @@ typedef struct {
     uint64_t recent_peak; /* since Python last took it */
     Count live, escaped;
     uint64_t spilled, external;
+    _Atomic uint64_t parked; /* of live.bytes: freed, though still charged */
 
     /* Arrays stamped below `first_stamp` are left from a retired arena that this one took over.
      * They count for limits, and nowhere else. */
@@ -152,17 +153,30 @@ static inline bool books_are_empty(const Books *books)
     return !books->live.arrays && !books->inherited.arrays;
 }
 
+static inline uint64_t books_parked(const Books *books)
+{
+    return atomic_load_explicit(&books->parked, memory_order_relaxed);
+}
+
+static inline uint64_t books_live(const Books *books) { return books->live.bytes - books_parked(books); }
+
 /* The live bytes that count against the capacity. */
-static inline uint64_t books_within(const Books *books) { return books->live.bytes - books->external; }
+static inline uint64_t books_within(const Books *books) { return books_live(books) - books->external; }
 
 bool books_admit_slowly(Books *books, Tag *tag, uint64_t size);
 void books_grow(Books *books);
 
+/* Whether a request would neither spill nor have limits to check. */
+static inline bool books_is_routine(const Books *books, uint64_t size)
+{
+    return !books->rules.limited && books->rules.spill != SPILL_EVERYTHING &&
+           books_within(books) + size <= books->capacity;
+}
+
 /* Charge a request of less than 2^47 bytes and mark it if it spills; or refuse it. */
 static inline bool books_admit(Books *books, Tag *tag, uint64_t size)
 {
-    if (books->rules.limited || books->rules.spill == SPILL_EVERYTHING ||
-        books_within(books) + size > books->capacity)
+    if (!books_is_routine(books, size))
         return books_admit_slowly(books, tag, size);
     books_charge(books, *tag, size, 1);
     return true;
@@ -173,8 +187,9 @@ static inline void books_confirm(Books *books, Tag tag)
 {
     if (tag.spilled && !tag.external)
         books_grow(books);
-    if (books->live.bytes > books->recent_peak) {
-        books->recent_peak = books->live.bytes;
+    uint64_t live = books_live(books);
+    if (live > books->recent_peak) {
+        books->recent_peak = live;
         if (books->recent_peak > books->peak)
             books->peak = books->recent_peak;
     }

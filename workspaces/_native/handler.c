@@ -1,19 +1,21 @@
 /* NumPy's four callbacks.
  *
- * malloc and calloc come with the GIL. realloc may come without it, and free on any thread, with
- * an exception pending or during shutdown: neither may touch Python. The size that NumPy gives to
- * free is unreliable, and is not used.
+ * realloc may come without the GIL. The others come with it, but free on any thread, with an
+ * exception pending or during shutdown: neither of those two may touch Python. The size that NumPy gives to
+ * free is unreliable, and serves only as a guess.
  *
  * What no arena serves goes to the C library, not to NumPy's default handler, whose cache of
  * small blocks relies on the GIL and on that size.
  */
 #include "binding.h"
+#include "parking.h"
 
 #define CLEARED_WITHOUT_GIL (MIB / 2)
 
 Habits ordinary_habits = {.huge_from = NO_LIMIT, .huge_zeros_from = NO_LIMIT};
 
 static Lane *idle_lanes;
+static Arena *last_used; /* the likeliest home of the next block to be freed */
 
 static void *from_libc(size_t size, bool zeroed)
 {
@@ -35,7 +37,7 @@ static void clear(Span span)
     Py_END_ALLOW_THREADS
 }
 
-static inline void *allocate(Lane *lane, size_t size, bool zeroed)
+static __attribute__((noinline)) void *allocate(Lane *lane, size_t size, bool zeroed)
 {
     Scope *scope = first_active(lane->scope);
     ArenaObject *arena = scope ? scope->arena : NULL;
@@ -45,7 +47,13 @@ static inline void *allocate(Lane *lane, size_t size, bool zeroed)
     Span dirty = {0, 0};
     void *block = NULL;
     if (arena)
+        last_used = arena->arena;
+    if (arena && (block = (void *)parking_take(arena->arena, scope->tag, size))) {
+        dirty = (Span){(uint64_t)block, (uint64_t)block + size};
+    } else if (arena) {
+        parking_open(arena->arena, scope->tag);
         block = (void *)arena_allocate(arena->arena, scope->tag, size, zeroed ? &dirty : NULL);
+    }
     if (block && zeroed)
         clear(dirty);
     /* A tiny request fails only on a full disk or the like, which the scope's exit reports. */
@@ -56,7 +64,13 @@ static inline void *allocate(Lane *lane, size_t size, bool zeroed)
     return block;
 }
 
-static void *on_malloc(void *lane, size_t size) { return allocate(lane, size, false); }
+static void *on_malloc(void *lane, size_t size)
+{
+    const Scope *scope = ((Lane *)lane)->scope;
+    const ArenaObject *arena = scope ? scope->arena : NULL;
+    uint64_t parked = arena && !arena->watched && !watch_all ? parking_take(arena->arena, scope->tag, size) : 0;
+    return parked ? (void *)parked : allocate(lane, size, false);
+}
 
 static void *on_calloc(void *lane, size_t count, size_t each)
 {
@@ -78,18 +92,22 @@ static void *on_realloc(void *lane, void *block, size_t size)
     return moved;
 }
 
-static void on_free(void *lane, void *block, size_t size)
+static __attribute__((noinline)) void give_back(void *block)
 {
-    (void)lane, (void)size;
-    if (!block)
-        return;
     if (watched_count)
         watch_remove((uint64_t)block, &(Watched){0});
     Segment *segment = pool_find((uint64_t)block);
-    if (segment)
-        arena_free(segment, (uint64_t)block);
-    else
+    if (!segment)
         free(block);
+    else if (!parking_give(segment, (uint64_t)block))
+        arena_free(segment, (uint64_t)block);
+}
+
+static void on_free(void *lane, void *block, size_t size)
+{
+    (void)lane;
+    if (block && (watched_count || !last_used || !parking_return(last_used, (uint64_t)block, size)))
+        give_back(block);
 }
 
 Lane *lane_take(Scope *scope)

@@ -126,7 +126,7 @@ static const char *check(const Arena *arena)
     REQUIRE(tally.blocks.arrays == books->live.arrays + books->inherited.arrays);
     REQUIRE(tally.blocks.bytes == books->live.bytes + books->inherited.bytes);
     REQUIRE(books->external <= books->spilled && books->spilled <= books->live.bytes);
-    REQUIRE(books->escaped.bytes <= books->live.bytes && books->live.bytes <= books->peak);
+    REQUIRE(books->escaped.bytes <= books->live.bytes && books_live(books) <= books->peak);
     REQUIRE(tally.pages.resident == arena->counts.resident);
     REQUIRE(tally.pages.cached == arena->counts.cached && tally.pages.spare == arena->counts.spare);
     return NULL;

@@ -57,7 +57,7 @@ static PyObject *tick(PyObject *Py_UNUSED(module), PyObject *list)
     for (Py_ssize_t i = 0; i < length; i++) {
         PyObject *item = PyList_GetItem(list, i);
         if (PyObject_TypeCheck(item, arena_type) && ((ArenaObject *)item)->arena)
-            arenas[count++] = ((ArenaObject *)item)->arena;
+            arena_unpark(arenas[count++] = ((ArenaObject *)item)->arena);
     }
     Py_BEGIN_ALLOW_THREADS /* an arena retired meanwhile gets a tick too many, which is harmless */
     for (Py_ssize_t i = 0; i < count; i++)

@@ -60,28 +60,33 @@ static inline unsigned slab_pages_of(const Slab *slab, uint32_t slot)
     return 1u << (offset >> slab->page_shift) | 1u << ((offset + slab->slot_size - 1) >> slab->page_shift);
 }
 
-/* 0, with *error set, on failure. */
-static inline uint64_t slabs_take(Arena *arena, uint32_t slot_size, Tag tag, int *error)
+static inline bool slab_is_ready(const Slab *slab)
 {
-    Slab *slab = arena->slabs[slot_size / GRAIN];
-    if (!slab || !slab->summary || slab_pages_of(slab, slab_next_slot(slab)) & ~slab->held)
-        if (!(slab = slabs_refill(arena, slot_size, error)))
-            return 0;
+    return slab && slab->summary && !(slab_pages_of(slab, slab_next_slot(slab)) & ~slab->held);
+}
+
+/* Whether it may keep holding the page of a slot that is freed. */
+static inline bool slab_is_lazy(const Arena *arena, const Slab *slab)
+{
+    return slab == arena->slabs[slab->slot_size / GRAIN] && (arena->open || !arena->eager);
+}
+
+static inline uint64_t slab_take(Slab *slab, Tag tag, uint64_t size)
+{
     uint32_t slot = slab_next_slot(slab);
     if (!(slab->free[slot / 64] &= slab->free[slot / 64] - 1))
         slab->summary &= slab->summary - 1;
     slab->live++;
+    tag.bytes = size;
     slab->tags[slot] = tag;
-    return slab->base + slot * slot_size;
+    return slab->base + slot * slab->slot_size;
 }
 
-static inline void slab_give(Arena *arena, Slab *slab, uint32_t slot)
+static inline void slab_give(Slab *slab, uint32_t slot)
 {
     slab->free[slot / 64] |= (uint64_t)1 << slot % 64;
     slab->summary |= 1u << slot / 64;
     slab->live--;
-    if (slab != arena->slabs[slab->slot_size / GRAIN] || (arena->eager && !arena->open))
-        slab_tidy(slab, slot, arena->eager);
 }
 
 #endif
