@@ -160,7 +160,8 @@ class Arena(core.Arena):
     def _teach(self, lesson: _learning.Lesson) -> None:
         self._lesson = lesson
         due = core.NO_LIMIT if lesson.due is None else max(lesson.due - self._seconds, 0)
-        self.learn(lesson.capacity, due, native_limit(_learning.surprise(self.config, lesson)))
+        peak = native_limit(_learning.surprise(self.config, lesson))
+        self.learn(lesson.capacity, due, peak, _learning.WINDOW * _learning.is_settled(lesson))
 
     def _wake(self) -> None:
         _deallocator.tend(self)

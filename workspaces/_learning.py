@@ -70,6 +70,11 @@ def surprise(config: WorkspaceConfiguration, lesson: Lesson) -> int | None:
     return max(lesson.peak, lesson.earlier_peak) if config.learning is Learning.CONTINUOUS else None
 
 
+def is_settled(lesson: Lesson) -> bool:
+    """Return whether another window with the same peak would teach nothing."""
+    return lesson.peak == 0 < lesson.earlier_peak
+
+
 def differs(one: WorkspaceConfiguration, other: WorkspaceConfiguration) -> bool:
     """Return whether what was learned under one configuration may not hold under the other."""
     names = "learning cycles_before_initialization min_size max_size overallocation spill"

@@ -54,6 +54,8 @@ class Workspace(core.Door):
             self._agreed = None
             if not defer:  # A library's options matter only if its workspace is really used.
                 self._reconcile()
+        elif not defer:
+            self._ledger = self._record.ledger
 
     def _reconcile(self) -> None:
         assert self._options is not None

@@ -73,8 +73,11 @@ class Arena:
     ) -> None: ...
     def observe(self) -> tuple[int, int, int, int] | None:
         """Return cycles, the peak since the last call, live bytes and capacity."""
-    def learn(self, capacity: int, cycles: int, peak: int, /) -> None:
-        """Set the capacity, and ask for ``_left`` once cycles or the peak reach these."""
+    def learn(self, capacity: int, cycles: int, peak: int, window: int, /) -> None:
+        """Set the capacity, and ask for ``_left`` once cycles reach or the peak passes these.
+
+        While the peak is exactly that one, the cycles are put off by ``window`` at a time.
+        """
     def preallocate(self, size: int, /) -> int:
         """Return an errno value."""
     def owe(self, size: int, /) -> None:
@@ -107,6 +110,9 @@ class Scope:
 
 class Door:
     """A context manager. A subclass defines ``_target(standing=False)``."""
+
+    _ledger: Ledger
+    """If set, a thread's next entry may skip ``_target``, until its arena is told to retire."""
 
     def __enter__(self) -> Self: ...
     def __exit__(

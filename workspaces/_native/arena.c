@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "slabs.h"
-
 #define SLOW_RELEASE (8 * MIB)
 
 _Atomic(Arena *) newest_arena;
@@ -133,7 +131,7 @@ void arena_recycle(Arena *arena)
     pthread_mutex_lock(&registry_lock);
     arena_lock(arena);
     if (arena->state == ARENA_REMNANT && books_are_empty(&arena->books)) {
-        slabs_settle(arena);
+        blocks_settle(arena);
         EACH_PAGED_SEGMENT(segment, arena)
             space_remove(segment);
         remove_idle(arena);
@@ -215,6 +213,10 @@ Leaving arena_leave(Arena *arena, Tag tag, bool standing)
     leaving.attend = leaving.breach.outcome != OUTCOME_NONE || arena->placement.backing->supplied;
     if (leaving.ended) {
         books_end(books, cycle);
+        if (books->cycles >= arena->attend_cycles && books->recent_peak == arena->attend_peak && arena->window) {
+            arena->attend_cycles += arena->window;
+            books->recent_peak = books->live.bytes;
+        }
         leaving.attend |= books->cycles >= arena->attend_cycles ||
                           books->recent_peak > arena->attend_peak ||
                           (books->rules.watch_escapes && books_overdue(books).arrays);
@@ -234,7 +236,7 @@ bool arena_rest(Arena *arena)
 {
     arena_lock(arena);
     if (!arena->open) {
-        slabs_settle(arena);
+        blocks_settle(arena);
         if (!arena->counts.cached && !arena->counts.spare) {
             release_empty_segments(arena);
             arena->tended = false;

@@ -70,6 +70,14 @@ typedef struct {
     Bay bays[BAYS];
 } Lot;
 
+/* A middling block that was freed, but is still taken and its pages still count as in use. */
+typedef struct {
+    Range *range;
+    uint64_t size; /* as it was requested */
+} Recent;
+
+#define RECENTS 8
+
 typedef enum { ARENA_UNUSED, ARENA_IN_USE, ARENA_REMNANT } ArenaState;
 
 typedef struct Arena {
@@ -78,6 +86,8 @@ typedef struct Arena {
     bool eager; /* a free releases its own pages; follows from the fields below */
     Books books;
     Lot lot;
+    uint64_t recent_count;
+    Recent recents[RECENTS]; /* the newest last */
     struct Slab *slabs[SLAB_CLASSES]; /* each class's slabs with room; the head may be full */
     Space spaces[SPACE_LONE + 1];
     Segment *annex;   /* or NULL; one of the large space's */
@@ -97,8 +107,9 @@ typedef struct Arena {
     uint64_t sparse;     /* bit n: the last sampled zeros of 2^n bytes were barely touched */
     uint64_t lone_frees; /* only some of them are sampled */
 
-    /* Python looks at the arena when a cycle ends with either of these reached. */
-    uint64_t attend_cycles, attend_peak;
+    /* Python looks at the arena when a cycle ends with the first reached or the second passed. If
+     * the peak is just the one that it knows, it is not troubled for another `window` cycles. */
+    uint64_t attend_cycles, attend_peak, window;
 
     struct Arena *older;                   /* among all arenas; never changes */
     struct Arena *next_idle, **idle_link;  /* among a ledger's remnants, or the unused */
@@ -152,6 +163,8 @@ void arena_free(Segment *segment, uint64_t address);
 void arena_unpark(Arena *arena);
 /* 0 on failure, with the old block intact. */
 uint64_t arena_reallocate(Segment *segment, uint64_t address, uint64_t size);
+/* Let go of the recent blocks, and of the empty pages of slabs. */
+void blocks_settle(Arena *arena);
 /* Let a live block outlive its cycle. */
 void arena_exempt(Segment *segment, uint64_t address);
 /* Take a dead array off the books, but keep its block from reuse until arena_free. */
@@ -209,7 +222,8 @@ void arena_release(Arena *arena);
 uint64_t arena_trim(Arena *arena);
 /* Age the idle pages, and release the ripe ones. */
 void arena_tick(Arena *arena);
-/* Get within process_limits, sparing `busy` as long as possible. Takes one lock at a time. */
+/* Get within process_limits, sparing `busy` as long as possible; NULL when they have changed.
+ * Takes one lock at a time. */
 void arenas_shed(Arena *busy);
 void arenas_trim(void);
 

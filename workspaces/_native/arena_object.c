@@ -1,15 +1,9 @@
 /* _core.Arena and _core.Ledger. Their methods are described in _core.pyi. */
 #include "binding.h"
 
-typedef struct {
-    PyObject_HEAD
-    Ledger *ledger;
-} LedgerObject;
+PyTypeObject *arena_type, *ledger_type;
 
-PyTypeObject *arena_type;
-static PyTypeObject *ledger_type;
-
-static void free_instance(PyObject *self)
+void free_instance(PyObject *self)
 {
     PyTypeObject *type = Py_TYPE(self);
     ((freefunc)PyType_GetSlot(type, Py_tp_free))(self);
@@ -40,6 +34,7 @@ static void ledger_dealloc(PyObject *self)
 {
     if (((LedgerObject *)self)->ledger)
         ledger_drop(((LedgerObject *)self)->ledger);
+    Py_XDECREF((PyObject *)((LedgerObject *)self)->recent);
     free_instance(self);
 }
 
@@ -162,14 +157,15 @@ static PyObject *arena_configure(PyObject *self, PyObject *arguments, PyObject *
 
 static PyObject *arena_learn(PyObject *self, PyObject *arguments)
 {
-    unsigned long long capacity, cycles, peak;
-    if (!PyArg_ParseTuple(arguments, "KKK", &capacity, &cycles, &peak))
+    unsigned long long capacity, cycles, peak, window;
+    if (!PyArg_ParseTuple(arguments, "KKKK", &capacity, &cycles, &peak, &window))
         return NULL;
     ARENA_OR(Py_NewRef(Py_None));
     arena_lock(arena);
     arena->books.capacity = capacity;
     arena->attend_cycles = cycles;
     arena->attend_peak = peak;
+    arena->window = window;
     arena_unlock(arena);
     Py_RETURN_NONE;
 }

@@ -28,7 +28,15 @@ typedef struct {
     struct Scope *mirror; /* or NULL; borrowed */
 } ArenaObject;
 
-extern PyTypeObject *arena_type;
+typedef struct {
+    PyObject_HEAD
+    Ledger *ledger;
+    ArenaObject *recent; /* the last of its arenas to be entered, or NULL */
+    unsigned long thread; /* that entered it */
+} LedgerObject;
+
+extern PyTypeObject *arena_type, *ledger_type;
+void free_instance(PyObject *self);
 int add_arena_types(PyObject *module);
 /* One use less. May retire the arena, and drop the GIL for that. */
 void arena_object_done(ArenaObject *self);

@@ -7,6 +7,7 @@
 /* From this size, dropping pages is no slower than clearing them, and keeps sparse arrays cheap.
  * It is also where glibc starts to give every request a mapping of its own. */
 #define VAST (32 * MIB)
+#define MIDDLING (MIB / 4)
 #define COPY_STRIDE (4 * MIB)
 #define DENSITY_PROBES 8
 #define LONE_SAMPLING 16 /* one free in so many */
@@ -58,6 +59,50 @@ static inline uint64_t padded(const Arena *arena, uint64_t size)
 }
 
 static uint64_t size_bit(uint64_t size) { return (uint64_t)1 << (63 - __builtin_clzll(size)); }
+
+/* ---- Recent blocks. The one freed last is still in the processor's cache. ---- */
+
+static inline Range *remove_recent(Arena *arena, uint64_t index)
+{
+    Range *range = arena->recents[index].range;
+    for (arena->recent_count--; index < arena->recent_count; index++)
+        arena->recents[index] = arena->recents[index + 1];
+    return range;
+}
+
+static void drop_oldest_recent(Arena *arena)
+{
+    Range *range = remove_recent(arena, 0);
+    space_give(pool_find(range->start), range, false);
+}
+
+static inline Range *take_recent(Arena *arena, uint64_t size)
+{
+    for (uint64_t index = arena->recent_count; index--;)
+        if (arena->recents[index].size == size)
+            return remove_recent(arena, index);
+    return NULL;
+}
+
+/* Not where free pages have to be counted exactly, released at once, or kept from a child. */
+static inline bool keep_recent(Arena *arena, const Block *block)
+{
+    if (block->size > MIDDLING || block->segment->space != SPACE_LARGE || block->tag.external ||
+        arena->eager || arena->placement.backing != &ram_backing ||
+        (process_limits.resident & process_limits.cached) != NO_LIMIT)
+        return false;
+    if (arena->recent_count == RECENTS)
+        drop_oldest_recent(arena);
+    arena->recents[arena->recent_count++] = (Recent){block->range, block->size};
+    return true;
+}
+
+void blocks_settle(Arena *arena)
+{
+    while (arena->recent_count)
+        drop_oldest_recent(arena);
+    slabs_settle(arena);
+}
 
 /* ---- Placing ---- */
 
@@ -135,6 +180,8 @@ static uint64_t place_large(Arena *arena, Tag tag, uint64_t size, Span *dirty, i
     tag.zeroed = dirty && size >= VAST && arena->placement.backing == &ram_backing;
     if (tag.zeroed && arena->sparse & size_bit(size))
         return place_lone(arena, tag, size, error);
+    while (size > MIDDLING && arena->recent_count) /* they may be in the way */
+        drop_oldest_recent(arena);
     Range *range = space_take(arena, SPACE_LARGE, padded(arena, size), error);
     if (!range)
         return 0;
@@ -157,8 +204,13 @@ static uint64_t place_large(Arena *arena, Tag tag, uint64_t size, Span *dirty, i
 static inline uint64_t place(Arena *arena, Tag tag, uint64_t size, Span *dirty, int *error)
 {
     uint64_t slot_size = padded(arena, size);
-    if (slot_size >= RANGE_MIN)
-        return place_large(arena, tag, size, dirty, error);
+    if (slot_size >= RANGE_MIN) {
+        Range *range = dirty ? NULL : take_recent(arena, size);
+        if (!range)
+            return place_large(arena, tag, size, dirty, error);
+        label_range(range, tag, size);
+        return range->start;
+    }
     Slab *slab = slabs_refill(arena, (uint32_t)slot_size, error);
     if (!slab)
         return 0;
@@ -293,7 +345,8 @@ static void give_large(Arena *arena, const Block *block, bool release)
 static inline void give(Arena *arena, const Block *block)
 {
     if (!block->slab) {
-        give_large(arena, block, arena->eager || block->tag.external);
+        if (!keep_recent(arena, block))
+            give_large(arena, block, arena->eager || block->tag.external);
         return;
     }
     slab_give(block->slab, block->slot);

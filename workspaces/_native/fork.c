@@ -29,7 +29,7 @@ static void before(void)
         arena_lock(arena);
         if (arena->state == ARENA_UNUSED || !arena->placement.backing->before_fork)
             continue;
-        slabs_settle(arena);
+        blocks_settle(arena);
         EACH_PAGED_SEGMENT(segment, arena)
             if (is_shared(segment) && !segment_is_empty(segment)) {
                 release_span(segment, PICK_CACHED, segment_span(segment));

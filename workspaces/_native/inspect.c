@@ -122,6 +122,10 @@ static const char *check(const Arena *arena)
         REQUIRE(mapped == arena->spaces[kind].mapped);
         REQUIRE(kind == SPACE_LONE || tally.listed == ranges_count_listed(arena->spaces[kind].ranges));
     }
+    for (uint64_t i = 0; i < arena->recent_count; i++) {
+        tally.blocks.arrays--;
+        tally.blocks.bytes -= arena->recents[i].size;
+    }
     const Books *books = &arena->books;
     REQUIRE(tally.blocks.arrays == books->live.arrays + books->inherited.arrays);
     REQUIRE(tally.blocks.bytes == books->live.bytes + books->inherited.bytes);

@@ -1,5 +1,5 @@
 /* Giving pages back: by age, to make room, to meet a limit, or on request. */
-#include "slabs.h"
+#include "arena.h"
 
 #define STEP (16 * MIB) /* released under one hold of the lock, when its thread may be waiting */
 #define LEAST_SLACK (4 * MIB)
@@ -84,7 +84,7 @@ void release_empty_segments(Arena *arena)
 void arena_release(Arena *arena)
 {
     arena_lock(arena);
-    slabs_settle(arena);
+    blocks_settle(arena);
     sweep_arena(arena, &(Sweep){.pick = PICK_CACHED, .wanted = NO_LIMIT});
     arena_unlock(arena);
 }
@@ -94,7 +94,7 @@ uint64_t arena_trim(Arena *arena)
     Sweep sweep = {.pick = PICK_CACHED, .wanted = NO_LIMIT, .measure = true};
     arena_lock(arena);
     fork_reclaim(arena);
-    slabs_settle(arena);
+    blocks_settle(arena);
     EACH_SEGMENT(segment, arena, SPACE_LARGE)
         segment_unkeep(segment);
     sweep_arena(arena, &sweep);
@@ -107,7 +107,7 @@ void arena_tick(Arena *arena)
 {
     arena_lock(arena);
     fork_reclaim(arena);
-    slabs_settle(arena);
+    blocks_settle(arena);
     EACH_PAGED_SEGMENT(segment, arena) {
         if (arena->habits.pressed)
             segment_unkeep(segment);
@@ -158,6 +158,11 @@ static bool holds_whole_cache(Arena *arena)
 
 void arenas_shed(Arena *busy)
 {
+    for (Arena *arena = busy ? NULL : newest_arena; arena; arena = arena->older) {
+        arena_lock(arena);
+        blocks_settle(arena);
+        arena_unlock(arena);
+    }
     const Pick picks[] = {PICK_CACHED, PICK_IDLE};
     for (unsigned i = 0; i < 2; i++) {
         Pick pick = picks[i];
@@ -177,7 +182,7 @@ void arenas_trim(void)
     for (Arena *arena = newest_arena; arena; arena = arena->older) {
         arena_lock(arena);
         fork_reclaim(arena);
-        slabs_settle(arena);
+        blocks_settle(arena);
         sweep_arena(arena, &(Sweep){.pick = PICK_CACHED, .wanted = NO_LIMIT});
         release_empty_segments(arena);
         arena_unlock(arena);

@@ -12,6 +12,8 @@
  */
 #include "binding.h"
 
+#include <structmember.h>
+
 #define SUSPENDABLE (0x20 | 0x80 | 0x200) /* CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR */
 
 /* What a door's `_target` may return in place of an arena. */
@@ -20,6 +22,7 @@ enum { ORDINARY, UNCHANGED, WATCHED };
 typedef struct Door {
     PyObject_HEAD
     uint64_t suspendable; /* its open scopes that have a frame */
+    PyObject *ledger;     /* if it is one, `_target` would give a thread the same arena again */
 } Door;
 
 static PyTypeObject *scope_type, *door_type;
@@ -29,6 +32,8 @@ static Scope *newest_open;
 
 static PyObject *call(PyObject *function, PyObject *argument)
 {
+    if (PyCFunction_GetFlags(function) == METH_O) /* the limited API has no vectorcall */
+        return PyCFunction_GetFunction(function)(PyCFunction_GetSelf(function), argument);
     return PyObject_CallFunctionObjArgs(function, argument, NULL);
 }
 
@@ -174,8 +179,9 @@ static int push(Scope *scope)
     return discard(PyDataMem_SetHandler(scope->handler));
 }
 
-/* Take closed scopes off the top. A handler that somebody else has set since is left alone. */
-static int pop_closed(void)
+/* Undo the handlers of the closed scopes at the top, but not one that somebody else has set since.
+ * The scopes themselves stay until the next entry, which saves setting the ContextVar. */
+static int restore_handler(void)
 {
     Scope *scope = top();
     if (!scope || scope->open)
@@ -184,8 +190,7 @@ static int pop_closed(void)
     for (; scope && !scope->open; scope = scope->parent)
         if (wanted == scope->handler)
             wanted = scope->outer_handler;
-    int failed = !handler || (wanted != handler && discard(PyDataMem_SetHandler(wanted))) ||
-                 discard(call(set_top, or_none(scope)));
+    int failed = !handler || (wanted != handler && discard(PyDataMem_SetHandler(wanted)));
     Py_XDECREF(handler);
     return -failed;
 }
@@ -231,7 +236,7 @@ static int close_scope(Scope *scope, PyObject *error)
     *(scope->newer ? &scope->newer->older : &newest_open) = scope->older;
     if (scope->older)
         scope->older->newer = scope->newer;
-    int failed = pop_closed();
+    int failed = restore_handler();
     skip_closed_parents(scope);
     resume_collector(collecting);
 
@@ -313,13 +318,28 @@ static int wake(Scope *scope)
     return discard(PyObject_CallMethodObjArgs((PyObject *)scope->arena, wake_name, NULL));
 }
 
-static Scope *enter(Door *door, bool standing)
+static PyObject *target_of(Door *door, bool standing)
 {
+    bool plain = door->ledger && Py_IS_TYPE(door->ledger, ledger_type);
+    LedgerObject *ledger = plain ? (LedgerObject *)door->ledger : NULL;
+    unsigned long thread = PyThread_get_thread_ident();
+    if (ledger && ledger->recent && ledger->thread == thread && !ledger->recent->doomed)
+        return Py_NewRef((PyObject *)ledger->recent);
     PyObject *target = NULL;
     do { /* another thread may retire the arena before `_target` has returned it */
         Py_XDECREF(target);
         target = PyObject_CallMethodObjArgs((PyObject *)door, target_name, standing ? Py_True : NULL, NULL);
     } while (target && is_retired(target));
+    if (target && ledger && door->ledger == (PyObject *)ledger && PyObject_TypeCheck(target, arena_type)) {
+        ledger->thread = thread;
+        replace((PyObject **)&ledger->recent, target);
+    }
+    return target;
+}
+
+static Scope *enter(Door *door, bool standing)
+{
+    PyObject *target = target_of(door, standing);
     if (!target)
         return NULL;
 
@@ -361,6 +381,12 @@ static PyObject *door_exit(PyObject *self, PyObject *const *arguments, Py_ssize_
     Py_RETURN_NONE;
 }
 
+static void door_dealloc(PyObject *self)
+{
+    Py_XDECREF(((Door *)self)->ledger);
+    free_instance(self);
+}
+
 static PyMethodDef door_methods[] = {
     {"__enter__", door_enter, METH_NOARGS, NULL},
     {"__exit__", (PyCFunction)(void (*)(void))door_exit, METH_FASTCALL, NULL},
@@ -372,7 +398,12 @@ static PyType_Spec door_spec = {
     .name = "workspaces._native._core.Door",
     .basicsize = sizeof(Door),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){{Py_tp_methods, door_methods}, {Py_tp_new, PyType_GenericNew}, {0}},
+    .slots = (PyType_Slot[]){
+        {Py_tp_new, PyType_GenericNew},
+        {Py_tp_dealloc, door_dealloc},
+        {Py_tp_methods, door_methods},
+        {Py_tp_members, (PyMemberDef[]){{"_ledger", T_OBJECT_EX, offsetof(Door, ledger), 0, NULL}, {0}}},
+        {0}},
 };
 
 /* ---- _core.Scope ---- */
