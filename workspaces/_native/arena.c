@@ -48,7 +48,8 @@ static Arena *find_remnant(Ledger *ledger, Placement wanted)
 static Arena *find_unused(void)
 {
     Arena *arena = unused;
-    if (!arena && (arena = calloc(1, sizeof *arena))) {
+    if (!arena && (arena = aligned_alloc(_Alignof(Arena), sizeof *arena))) {
+        memset(arena, 0, sizeof *arena);
         pthread_mutex_init(&arena->lock, NULL);
         arena->older = newest_arena;
         newest_arena = arena;

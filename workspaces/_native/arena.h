@@ -58,14 +58,13 @@ typedef struct {
 
 /* Blocks that have one tag, and so one size. See parking.h. */
 typedef struct {
-    Tag tag;
+    _Alignas(64) Tag tag;
     uint64_t parked; /* a bit for each block; the others are borrowed, or 0 */
     uint64_t blocks[BAY_DEPTH];
 } Bay;
 
 typedef struct {
     uint64_t stamp;  /* of the open cycle that may park, or 0 */
-    uint64_t served; /* allocations that the books have yet to count */
     uint64_t occupied; /* a bit for each bay that may be */
     Bay bays[BAYS];
 } Lot;

@@ -79,6 +79,8 @@ static inline Scope *first_active(Scope *scope)
  * it may pass to another scope: free and realloc go by address, and ignore it. */
 typedef struct Lane {
     PyDataMem_Handler handler;
+    Arena *arena; /* with `tag`, a copy of its scope's, next to what NumPy has just read; or NULL */
+    Tag tag;
     PyObject *capsule;
     Scope *scope;
     struct Lane *next;

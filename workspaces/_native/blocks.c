@@ -387,8 +387,6 @@ void arena_unpark(Arena *arena)
     if (!lot->occupied)
         return;
     arena_lock(arena);
-    arena->books.allocations += lot->served;
-    lot->served = 0;
     parking_count(arena, 0);
     for (; lot->occupied; lot->occupied &= lot->occupied - 1) {
         Bay *bay = &lot->bays[__builtin_ctzll(lot->occupied)];

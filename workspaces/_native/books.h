@@ -79,14 +79,16 @@ typedef struct {
 } Rules;
 
 typedef struct {
+    _Alignas(64) Count live; /* these six are all that a parked block's reuse looks at */
+    _Atomic uint64_t parked; /* of live.bytes: freed, though still charged */
+    uint64_t recent_peak;    /* since Python last took it */
+    uint64_t capacity, external;
+    uint64_t allocations; /* under the GIL */
+
     Rules rules;
     Ledger *ledger;
-    uint64_t capacity;
-    uint64_t cycles, allocations, peak;
-    uint64_t recent_peak; /* since Python last took it */
-    Count live, escaped;
-    uint64_t spilled, external;
-    _Atomic uint64_t parked; /* of live.bytes: freed, though still charged */
+    uint64_t cycles, peak, spilled;
+    Count escaped;
 
     /* Arrays stamped below `first_stamp` are left from a retired arena that this one took over.
      * They count for limits, and nowhere else. */

@@ -64,11 +64,10 @@ static __attribute__((noinline)) void *allocate(Lane *lane, size_t size, bool ze
     return block;
 }
 
-static void *on_malloc(void *lane, size_t size)
+static void *on_malloc(void *context, size_t size)
 {
-    const Scope *scope = ((Lane *)lane)->scope;
-    const ArenaObject *arena = scope ? scope->arena : NULL;
-    uint64_t parked = arena && !arena->watched && !watch_all ? parking_take(arena->arena, scope->tag, size) : 0;
+    Lane *lane = context;
+    uint64_t parked = lane->arena && !watch_all ? parking_take(lane->arena, lane->tag, size) : 0;
     return parked ? (void *)parked : allocate(lane, size, false);
 }
 
@@ -116,7 +115,7 @@ Lane *lane_take(Scope *scope)
     if (lane) {
         idle_lanes = lane->next;
     } else {
-        if (!(lane = malloc(sizeof *lane)))
+        if (!(lane = aligned_alloc(GRAIN, round_up(sizeof *lane, GRAIN))))
             return (Lane *)PyErr_NoMemory();
         lane->handler = (PyDataMem_Handler){
             "workspaces", 1, {lane, on_malloc, on_calloc, on_realloc, on_free}};
@@ -126,6 +125,7 @@ Lane *lane_take(Scope *scope)
         }
     }
     lane->scope = scope;
+    lane->arena = NULL;
     return lane;
 }
 

@@ -42,7 +42,7 @@ static inline uint64_t parking_take(Arena *arena, Tag tag, uint64_t size)
     if (live > GLIMPSE(books->recent_peak) || live - GLIMPSE(books->external) > GLIMPSE(books->capacity))
         return 0;
     parking_count(arena, parked);
-    arena->lot.served++;
+    books->allocations++;
     unsigned place = (unsigned)__builtin_ctzll(bay->parked);
     bay->parked &= bay->parked - 1;
     return GLIMPSE(bay->blocks[place]);
@@ -99,11 +99,12 @@ static inline void parking_forget(Arena *arena, uint64_t address, uint64_t size)
             __sync_bool_compare_and_swap(&bay->blocks[place], address, 0);
 }
 
-/* Let this cycle park its blocks. Not under a limit, which parked bytes would count towards, and
- * not in a file, whose blocks a fork may lend to the child. */
+/* Let this cycle park its blocks. Not under a limit, which parked bytes would count towards; nor
+ * where each array's site is wanted; nor in a file, whose blocks a fork may lend to the child. */
 static inline void parking_open(Arena *arena, Tag tag)
 {
-    bool allowed = !arena->books.rules.limited && arena->placement.backing == &ram_backing;
+    const Rules *rules = &arena->books.rules;
+    bool allowed = !rules->limited && !rules->watch_escapes && arena->placement.backing == &ram_backing;
     arena->lot.stamp = allowed ? tag.stamp : 0;
 }
 

@@ -114,6 +114,15 @@ static Tag cycle_to_join(ArenaObject *arena, Scope *current)
     return (Tag){0};
 }
 
+static void set_arena(Scope *scope, ArenaObject *arena)
+{
+    scope->arena = arena;
+    if (scope->lane) {
+        scope->lane->arena = arena ? arena->arena : NULL;
+        scope->lane->tag = scope->tag;
+    }
+}
+
 static int join_arena(Scope *scope, ArenaObject *arena, Tag tag, bool *untended)
 {
     if (!arena_enter(arena->arena, &tag, scope->standing, untended)) {
@@ -121,8 +130,8 @@ static int join_arena(Scope *scope, ArenaObject *arena, Tag tag, bool *untended)
         return -1;
     }
     arena->uses++;
-    scope->arena = (ArenaObject *)Py_NewRef((PyObject *)arena);
     scope->tag = tag;
+    set_arena(scope, (ArenaObject *)Py_NewRef((PyObject *)arena));
     return 0;
 }
 
@@ -231,7 +240,8 @@ static int close_scope(Scope *scope, PyObject *error)
     Door *door = scope->door;
     PyObject *token = scope->token;
     scope->open = scope->active = false;
-    scope->arena = NULL, scope->door = NULL, scope->token = NULL;
+    scope->door = NULL, scope->token = NULL;
+    set_arena(scope, NULL);
     door->suspendable -= scope->frame != NULL;
     *(scope->newer ? &scope->newer->older : &newest_open) = scope->older;
     if (scope->older)
@@ -445,7 +455,7 @@ static PyObject *scope_move(PyObject *self, PyObject *target)
     if (!scope->open || !scope->lane)
         Py_RETURN_NONE;
     if (target == Py_None || is_retired(target))
-        scope->arena = NULL;
+        set_arena(scope, NULL);
     else if (join_arena(scope, (ArenaObject *)target, (Tag){0}, &untended))
         return NULL;
     int failed = untended && wake(scope);
