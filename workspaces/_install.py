@@ -39,11 +39,11 @@ def install(id: str = "default", **options: Any) -> None:
 def uninstall() -> None:
     """Undo ``install`` in every thread. Arrays stay valid."""
     global _installed, _patched_start
-    _installed = None
+    workspace, _installed = _installed, None
     if threading.Thread.start is _patched_start:  # Otherwise it is wrapped in another's patch.
         threading.Thread.start = _patched_start.__wrapped__  # type: ignore
         _patched_start = None
-    _registry.unstand()
+    _registry.unstand(_registry.standing(workspace))
 
 
 def _warn_inside_task() -> None:

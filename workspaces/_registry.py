@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from . import _deallocator
+from . import _deallocator, _loky
 from ._arena import Arena, huge_thresholds, is_limited, native_limit
 from ._deallocator import lock
 from ._errors import ConfigurationError
@@ -126,6 +126,7 @@ def _tenant() -> Tenant:
     if here.lease is None:
         here.lease = _Lease(Tenant())
         here.arenas = here.lease.tenant.arenas
+        _loky.watch()
     return here.lease.tenant
 
 
@@ -235,9 +236,14 @@ def stand(door: core.Door, record: Record) -> core.Scope:
     return scope
 
 
-def unstand(scopes: Iterable[core.Scope] | None = None) -> None:
-    """Close some scopes of ``install``, or all."""
-    for scope in list(_standing if scopes is None else scopes):
+def standing(door: core.Door | None) -> list[core.Scope]:
+    """Return the scopes that ``stand`` has open for this very handle."""
+    return [scope for scope in list(_standing) if scope.door is door]
+
+
+def unstand(scopes: Iterable[core.Scope]) -> None:
+    """Close scopes that ``stand`` opened."""
+    for scope in scopes:
         with lock:
             _standing.pop(scope, None)
         _deallocator.unfollow(scope)
