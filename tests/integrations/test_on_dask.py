@@ -1,0 +1,194 @@
+import textwrap
+
+import pytest
+
+IMPORTS = """
+import dask, dask.array as da
+from distributed import Client, LocalCluster, get_worker, wait, worker_client
+from workspaces.integrations.dask import WorkspacePlugin
+
+def cluster(**options):
+    return LocalCluster(**{"n_workers": 1, "threads_per_worker": 2, **DASK_CLUSTER, **options})
+
+def run(client, function, *args, **options):
+    return client.submit(function, *args, pure=False, **options).result()
+"""
+
+
+@pytest.fixture
+def on_dask(engine):
+    return lambda code, **env: engine(
+        IMPORTS + textwrap.dedent(code), needs=["distributed"], env=env
+    )
+
+
+def test_the_plugin_reaches_every_kind_of_task_and_later_workers(on_dask):
+    on_dask("""
+        async def awaiting():
+            await asyncio.sleep(0)
+            return where()
+
+        def seceding():
+            with worker_client() as client:
+                return where(), run(client, where)
+
+        def main():
+            with cluster() as workers, Client(workers) as client:
+                assert run(client, where) is None
+                configure(aggressiveness="urgent")
+                client.register_plugin(WorkspacePlugin(alignment=4096))
+                assert run(client, where) == run(client, awaiting) == "dask"
+                assert run(client, seceding) == ("dask", "dask")
+                assert run(client, lambda: np.ones(9).ctypes.data % 4096) == 0
+
+                [first] = client.nthreads()
+                workers.scale(2)
+                client.wait_for_workers(2)
+                [later] = set(client.nthreads()) - {first}
+                eventually(lambda: run(client, where, workers=later) == "dask")
+                assert run(client, configuration, workers=later).aggressiveness == "urgent"
+
+                x = da.random.default_rng(0).random((600, 600), chunks=150)
+                y = (np.sin(x) @ x.T).rechunk(200).std(axis=0)
+                assert y.compute().tobytes() == y.compute(scheduler="sync").tobytes()
+
+                kept = client.submit(np.ones, MiB, workers=later)
+                def counters():
+                    return client.scheduler_info()["workers"][later]["metrics"].get("workspaces")
+                eventually(lambda: counters() and counters()["live_bytes"] >= 8 * MiB)
+                assert counters()["cycles"] > 0 and counters()["held_bytes"] >= 8 * MiB
+
+                client.unregister_worker_plugin("workspaces")
+                assert run(client, where, workers=later) is None
+                assert run(client, configuration, workers=later) == Configuration()
+                assert (kept.result() == 1).all()
+    """)
+
+
+def test_a_task_past_a_limit_fails_and_its_worker_lives(on_dask):
+    on_dask("""
+        def main():
+            with cluster(memory_limit="1 GiB") as workers, Client(workers) as client:
+                pid = run(client, os.getpid)
+                client.register_plugin(WorkspacePlugin())
+                assert "process's memory_limit" in refusal(run, client, fill, 950)
+
+                client.register_plugin(WorkspacePlugin(memory_limit="12.5%"))
+                assert "its memory_limit is 128 MiB" in refusal(run, client, fill, 129)
+
+                settings = Configuration(max_single_allocation="8 MiB", defaults={"alignment": 128})
+                client.register_plugin(WorkspacePlugin(settings))
+                assert "max_single_allocation is 8 MiB" in refusal(run, client, fill, 9)
+
+                client.register_plugin(WorkspacePlugin(Configuration(memory_limit=None)))
+                assert run(client, fill, 129) == 129
+                assert run(client, lambda: np.zeros(2**31, np.uint8).size) == 2**31
+                assert run(client, os.getpid) == pid
+    """)
+
+
+def test_the_cache_makes_no_worker_spill_or_pause(on_dask):
+    on_dask("""
+        def spilled(dask_worker):
+            return len(dask_worker.data.slow)
+
+        def monitor(dask_worker):
+            return dask_worker.memory_manager.memory_monitor(dask_worker)
+
+        async def look(dask_worker):
+            await monitor(dask_worker)
+            return dask_worker.status.name, spilled(dask_worker)
+
+        def main():
+            with cluster(memory_limit="1 GiB") as workers, Client(workers) as client:
+                client.register_plugin(WorkspacePlugin(aggressiveness="peaceful"))
+                assert run(client, fill, 400) == 400
+                assert run(client, lambda: core.held_bytes()) <= 0.16 * 1024 * MiB
+
+                # With no cap, only the plugin's trimming stands between the cache and Dask.
+                lavish = Configuration(aggressiveness="peaceful", max_cache=None, memory_limit=None)
+                client.register_plugin(WorkspacePlugin(lavish))
+                chunks = client.map(np.full, [MiB] * 20, range(20))
+                wait(chunks)
+                def use_and_drop(dask_worker):
+                    with Workspace("dask"):  # On the event loop, so Dask cannot look meanwhile.
+                        fill(840 - physical_bytes() // MiB)
+                    return physical_bytes()
+                async def burst(dask_worker):
+                    return use_and_drop(dask_worker) > 0.8 * 2**30, *await look(dask_worker)
+                assert list(client.run(burst).values()) == [(True, "running", 0)]
+
+                # Memory that is not ours does cause a spill, which stops when it has made room.
+                async def crowd(dask_worker):
+                    ballast = np.ones(730 * MiB - physical_bytes(), np.uint8)
+                    return await look(dask_worker)
+                [(status, count)] = client.run(crowd).values()
+                assert 10 <= count < 20, count
+                assert [chunk[-1] for chunk in client.gather(chunks)] == list(range(20))
+    """)
+
+
+def test_the_preload_takes_its_settings_from_the_workers_environment(on_dask):
+    on_dask(
+        """
+        def main():
+            preload = ["workspaces.integrations.dask"]
+            with cluster(memory_limit="1 GiB", preload=preload) as workers:
+                with Client(workers) as client:
+                    assert run(client, where) == "dask"
+                    assert "memory_limit is 64 MiB" in refusal(run, client, fill, 65)
+        """,
+        WORKSPACES_MEMORY_LIMIT="6.25%",
+    )
+
+
+def test_workers_in_the_clients_process_leave_its_settings_as_they_were(on_dask):
+    on_dask("""
+        def main():
+            configure(max_cache="1 GiB")
+            before = configuration()
+            with cluster(n_workers=2, processes=False) as workers, Client(workers) as client:
+                client.register_plugin(WorkspacePlugin(Configuration(memory_limit="8 MiB")))
+                for address in client.nthreads():
+                    assert run(client, where, workers=address) == "dask"
+                workers.scale(1)
+                eventually(lambda: len(client.nthreads()) == 1)
+                assert "memory_limit is 8 MiB" in refusal(run, client, fill, 9)
+                assert where() is None
+            assert configuration() == before and stats() == []
+
+            for bad in [{"memory_limt": 1}, {"spill": "fail"}, {"config": "app.toml"}, {"id": ""}]:
+                try:
+                    WorkspacePlugin(**bad)
+                except ConfigurationError:
+                    continue
+                raise AssertionError(bad)
+    """)
+
+
+def test_a_block_covers_the_threaded_scheduler_and_its_memory_goes_back(engine):
+    engine(
+        """
+        import dask, dask.array as da
+
+        def mark(chunk):
+            away = threading.current_thread() is not threading.main_thread()
+            return np.array([away and owner(chunk + 1) == "local"])
+
+        def main():
+            x = da.ones(1500 * 20_000, chunks=20_000) + 1
+            marks = x[:160_000].map_blocks(mark, chunks=(1,), dtype=bool)
+            assert not marks.compute().any()  # The pool's threads exist before the block.
+            x.sum().compute()
+            start = physical_bytes()
+            for _ in range(2):
+                with Workspace("local", aggressiveness="urgent"):
+                    assert marks.compute().all()
+                    chunks = x.persist(num_workers=8)
+                    assert physical_bytes() > start + 200 * MiB
+                    assert chunks.sum().compute() == 2 * x.size
+                del chunks
+                eventually(lambda: physical_bytes() < start + 32 * MiB)
+        """,
+        needs=["dask"],
+    )

@@ -1,0 +1,96 @@
+def test_every_backend_is_reached_and_follows_the_settings(engine):
+    engine(
+        """
+        from joblib import Parallel, delayed, parallel_config
+        from workspaces.integrations.joblib import use_workspaces
+
+        def each(function, *args, **options):
+            return set(Parallel(2, **options)(delayed(function)(*args) for _ in range(4)))
+
+        def level():
+            return current().config.aggressiveness
+
+        def pids():
+            from joblib.externals.loky import reusable_executor
+            return set(reusable_executor._executor._processes)
+
+        def main():
+            assert each(where) == {None}
+            workers = pids()
+            with use_workspaces(memory_limit="8 MiB"):
+                assert each(where) == each(where, prefer="threads") == {"joblib"}
+                assert each(where, require="sharedmem") == {"joblib"}
+                assert each(where, backend="multiprocessing") == {"joblib"}
+                with parallel_config("threading"):
+                    assert each(where) == {"joblib"}
+                assert each(lambda: frozenset(each(where))) == {frozenset(["joblib"])}
+                configure(aggressiveness="urgent")
+                assert each(level) == {"urgent"}
+                configure(None)
+                assert each(level) == {"reasonable"}
+                assert pids() == workers and where() is None
+                for prefer in "processes", "threads":
+                    message = refusal(lambda: each(fill, 9, prefer=prefer))
+                    assert "memory_limit is 8 MiB" in message
+            assert each(where) == each(where, prefer="threads") == {None}
+            use_workspaces()
+            assert each(fill, 9) == each(fill, 9, prefer="threads") == {9}
+            assert each(where) == {"joblib"}
+        """,
+        needs=["joblib"],
+    )
+
+
+def test_scikit_learn_gives_the_same_results_in_processes_and_threads(engine):
+    engine(
+        """
+        from sklearn.ensemble import HistGradientBoostingClassifier, RandomForestClassifier
+        from sklearn.model_selection import cross_validate
+        from workspaces.integrations.joblib import use_workspaces
+
+        def score(model, x, y):
+            return {"score": model.predict_proba(x)[:, 0].sum(), "ours": float(where() == "joblib")}
+
+        def main():
+            x = np.random.default_rng(0).normal(size=(600, 8))
+            y = x[:, 0] * x[:, 1] > 0
+            def results():
+                forest = RandomForestClassifier(8, n_jobs=2, random_state=0).fit(x, y)
+                model = HistGradientBoostingClassifier(max_iter=5, random_state=0)
+                folds = cross_validate(model, x, y, cv=2, n_jobs=2, scoring=score)
+                figures = [*forest.feature_importances_, *folds["test_score"]]
+                return figures, folds["test_ours"], forest
+            plain, ours, _ = results()
+            assert not ours.any()
+            with use_workspaces():
+                inside, ours, forest = results()
+            assert ours.all() and inside == plain
+            assert {owner(tree.classes_) for tree in forest.estimators_} == {"joblib"}
+        """,
+        needs=["sklearn"],
+        env={"OMP_NUM_THREADS": "1"},
+    )
+
+
+def test_loky_recycles_a_worker_for_a_leak_but_not_for_our_cache(engine):
+    engine(
+        """
+        from joblib.externals.loky import ProcessPoolExecutor
+
+        def task(mib, leak=False):
+            with Workspace("task", aggressiveness="peaceful"):
+                array = np.ones(mib * MiB, np.uint8)
+            if leak:
+                sys.leaked = array
+            time.sleep(1.05 if mib > 1 else 0)  # loky looks at most once a second.
+            return os.getpid()
+
+        def main():
+            with ProcessPoolExecutor(1) as pool:
+                pid = pool.submit(task, 1).result()
+                assert pool.submit(task, 400).result() == pool.submit(task, 1).result() == pid
+                pool.submit(task, 400, leak=True).result()
+                assert pool.submit(task, 1).result() != pid
+        """,
+        needs=["joblib"],
+    )

@@ -1,0 +1,119 @@
+def test_each_request_to_fastapi_under_uvicorn_is_a_cycle(engine):
+    engine(
+        """
+        import http.client, json, socket
+        from concurrent.futures import ThreadPoolExecutor
+        import fastapi, uvicorn
+        from fastapi.responses import StreamingResponse
+        from workspaces.integrations.asgi import WorkspaceMiddleware
+
+        app = fastapi.FastAPI(**FASTAPI)
+        app.add_middleware(WorkspaceMiddleware, memory_limit="64 MiB")
+        kept, later = {}, []
+
+        @app.get("/sync/{n}")
+        def sync(n: int):
+            array = np.full(1000 * n, n)
+            time.sleep(0.002)
+            kept[n] = array[:2].copy()
+            return owner(array), int(array.sum())
+
+        @app.get("/async/{n}")
+        async def awaiting(n: int):
+            array = np.full(1000 * n, n)
+            await asyncio.sleep(0.002)
+            return owner(array + 1), int(array.sum())
+
+        @app.get("/stream")
+        def stream(tasks: fastapi.BackgroundTasks):
+            tasks.add_task(lambda: later.append(where()))
+            return StreamingResponse(json.dumps(where()) for _ in range(1))
+
+        def main():
+            listener = socket.create_server(("127.0.0.1", 0))
+            server = uvicorn.Server(uvicorn.Config(app, log_level="error", lifespan="on"))
+            threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
+            eventually(lambda: server.started)
+            assert stats() == []
+
+            def get(*paths):
+                connection = http.client.HTTPConnection(*listener.getsockname())
+                for path in paths:
+                    connection.request("GET", path)
+                    reply = connection.getresponse()
+                    body = reply.read()
+                    yield json.loads(body) if reply.status == 200 else reply.status
+                connection.close()
+
+            with ThreadPoolExecutor(16) as clients:
+                both = clients.map(lambda n: list(get(f"/sync/{n}", f"/async/{n}")), range(1, 101))
+                assert list(both) == [[["request", 1000 * n * n]] * 2 for n in range(1, 101)]
+            assert list(get("/sync/9000")) == list(get("/async/9000")) == [500]
+            assert list(get("/stream")) == ["request"]
+
+            eventually(lambda: stats()[0].cycles == 203)
+            [arena] = stats()
+            assert later == ["request"] and arena.escaped_arrays >= 100
+            trim()
+            assert all(array.tolist() == [n, n] for n, array in kept.items())
+        """,
+        needs=["fastapi", "uvicorn"],
+    )
+
+
+def test_cells_of_a_real_kernel_with_await_and_after_edits(engine):
+    engine(
+        """
+        from jupyter_client import KernelManager
+
+        def main():
+            manager = KernelManager(ip="127.0.0.1")
+            manager.start_kernel()
+            client = manager.client()
+            client.start_channels()
+            try:
+                client.wait_for_ready(120)
+                notebook(client)
+            finally:
+                client.stop_channels()
+                manager.shutdown_kernel(now=True)
+
+        def notebook(client):
+            def cell(code, fails=None):
+                shown = []
+                def show(message):
+                    shown.append(message["content"].get("text", ""))
+                reply = client.execute_interactive(
+                    code, output_hook=show, timeout=120, stop_on_error=False
+                )["content"]
+                assert reply.get("ename") == fails, reply
+                return "".join(shown).strip() + reply.get("evalue", "")
+
+            here = "print(owner(np.ones(1000)))"
+            cell("import asyncio, numpy as np; from workspaces import *")
+            block = "with Workspace('w', initial_size='{}'{}):\\n"
+            block += " await asyncio.sleep(0); x = np.arange(9); print(owner(x))"
+            assert cell(block.format("1 MiB", "")) == cell(block.format("1 MiB", "")) == "w"
+            cell("old = x")
+            assert "replace=True" in cell(block.format("2 MiB", ""), fails="ConfigurationError")
+            assert cell(block.format("2 MiB", ", replace=True")) == "w"
+            assert cell("print(Workspace('w').config.initial_size, old.sum())") == "2097152 36"
+            assert cell(here) == "None"
+
+            assert cell("%load_ext workspaces.integrations.ipython") == ""
+            assert cell(here) == cell("await asyncio.sleep(0); " + here) == "notebook"
+            cell("")
+            cell("1 / 0", fails="ZeroDivisionError")
+            cell("await asyncio.sleep(0); 1 / 0", fails="ZeroDivisionError")
+            cell("(", fails="SyntaxError")
+            assert cell("%%capture inner\\n" + here) == ""
+            assert cell("print(inner.stdout, Workspace('notebook').stats.cycles)").split() == [
+                "notebook", "6"
+            ]
+            cell("configure(workspaces={'notebook': {'memory_limit': '1 MiB'}})")
+            assert "memory_limit is 1 MiB" in cell("np.ones(2**20)", fails="MemoryError")
+            cell("%unload_ext workspaces.integrations.ipython")
+            assert cell(here) == cell("await asyncio.sleep(0); " + here) == "None"
+        """,
+        needs=["ipykernel"],
+    )

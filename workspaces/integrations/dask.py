@@ -1,0 +1,163 @@
+"""Dask's workers: ``client.register_plugin(WorkspacePlugin())``, or this module as a preload."""
+
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import attrs
+
+from .. import _registry
+from .._errors import ConfigurationError
+from .._native import core
+from .._workspace import Workspace
+from ..config import Configuration, Layers, Share, WorkspaceConfiguration, machine
+from ._setup import Config, Setup, adopt, disown, needing
+
+with needing("dask"):
+    import dask.config
+    from distributed import Worker, WorkerPlugin
+
+__all__ = ["WorkspacePlugin", "dask_setup"]
+
+_CACHE_SHARE = 0.15
+"""Of a worker's limit: the gap between Dask's pausing a worker and its killing it."""
+_COUNTERS = ("cycles", "allocations", "live_arrays", "live_bytes")
+
+_serving: set[Worker] = set()  # Without nannies, several share a process.
+
+
+class WorkspacePlugin(WorkerPlugin):
+    """Makes each task one cycle of a workspace, on present and future workers.
+
+    A ``Configuration`` is for each worker's whole process, and goes in place of the client's own.
+    A share such as ``"50%"`` is of the worker's memory limit, where it has one.
+    """
+
+    name = "workspaces"
+
+    def __init__(self, config: Config = None, *, id: str = "dask", **options: Any) -> None:
+        if isinstance(config, Configuration):
+            self._setup = Setup.of(id, None, options, process=config)
+        else:
+            self._setup = Setup.of(id, config, options)
+
+    def setup(self, worker: Worker) -> None:
+        setup = _fitted(self._setup, worker)
+        adopt(setup.process)
+        self._workspace = setup.workspace()
+        _serving.add(worker)
+        worker.metrics["workspaces"] = _counters
+        _discount_cache(worker)
+
+    def teardown(self, worker: Worker) -> None:
+        if worker not in _serving:
+            return
+        _serving.remove(worker)
+        del worker.metrics["workspaces"], worker.monitor.get_process_memory
+        if not _serving:
+            _registry.destroy(self._workspace._record, all_threads=True)
+            disown()
+
+    def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
+        """Dask runs a task in a context of its own making, so the scope must open inside it."""
+        if finish != "executing":
+            return
+        for worker in list(_serving):  # The call does not say which one it comes from.
+            task = worker.state.tasks.get(key)
+            if task is not None and task.state == "executing":
+                task.run_spec = _Scoped(self._workspace, _unscoped(task.run_spec))
+
+
+async def dask_setup(worker: Worker) -> None:
+    """Add the plugin as a preload. The settings are those of the worker's environment."""
+    if not isinstance(worker, Worker):
+        raise ConfigurationError(
+            f"{__name__} is a preload for workers, not for a {type(worker).__name__}. Pass it to"
+            " 'dask worker --preload', or put it in distributed.worker.preload."
+        )
+    await worker.plugin_add(WorkspacePlugin(Configuration()), catch_errors=False)
+
+
+@attrs.frozen(repr=False)
+class _Scoped:
+    workspace: Workspace
+    task: Any
+
+    @property
+    def is_coro(self) -> bool:
+        return bool(self.task.is_coro)
+
+    def __call__(self, data: Any) -> Any:
+        return self.workspace(self._await if self.is_coro else self._run)(data)
+
+    def _run(self, data: Any) -> Any:
+        return self.task(data)
+
+    async def _await(self, data: Any) -> Any:
+        return await self.task(data)
+
+    def __repr__(self) -> str:
+        return repr(self.task)
+
+
+def _unscoped(task: Any) -> Any:
+    return task.task if isinstance(task, _Scoped) else task
+
+
+def _fitted(setup: Setup, worker: Worker) -> Setup:
+    """Return the settings in terms of this worker's memory limit."""
+    limit = worker.memory_manager.memory_limit
+    if not limit:
+        return setup
+    disown()  # So that configuration() is the worker's own.
+    fields = {"max_cache": int(_CACHE_SHARE * limit)}
+    if worker.nanny and (fatal := dask.config.get("distributed.worker.memory.terminate")):
+        # Arrays that filled more than this would have the nanny kill the worker.
+        room = int(fatal * limit) - min(worker.monitor.quantities["memory"])
+        fields |= {"memory_limit": room} if room > 0 else {}
+    merged = Layers().updated(_registry.configuration(), setup.process.given, environ={}).merged
+    scale = limit / machine.memory_limit().bytes
+    return attrs.evolve(
+        setup,
+        options=WorkspaceConfiguration(**_scaled(setup.options, scale)),
+        process=Configuration(**fields | _scaled(merged, scale)),
+    )
+
+
+def _scaled(value: Any, scale: float) -> Any:
+    if isinstance(value, Configuration | WorkspaceConfiguration):
+        value = value.given
+    if isinstance(value, Mapping):
+        return {name: _scaled(each, scale) for name, each in value.items()}
+    return round(value * scale) if isinstance(value, Share) else value
+
+
+def _discount_cache(worker: Worker) -> None:
+    """Give the cache back whenever Dask is about to read a figure that it would act on.
+
+    That includes the reading after each chunk that it spills, whose pages have just become cache.
+    """
+    manager = worker.memory_manager
+    read: Callable[[], int] = worker.monitor.get_process_memory
+    shares = (
+        manager.memory_target_fraction,
+        manager.memory_spill_fraction,
+        manager.memory_pause_fraction,
+    )
+    calm = min(filter(None, shares), default=1.0) * (manager.memory_limit or math.inf)
+
+    def get_process_memory() -> int:
+        if (memory := read()) <= calm:
+            return memory
+        for arena in _registry.all_arenas():
+            arena.trim()
+        return read()
+
+    worker.monitor.get_process_memory = get_process_memory
+
+
+def _counters(worker: Worker) -> dict[str, int]:
+    """Not ``stats()``, which asks the kernel about every page: this runs at each heartbeat."""
+    arenas = [found for arena in _registry.all_arenas() if (found := arena.counters())]
+    totals = {name: sum(counters[name] for counters in arenas) for name in _COUNTERS}
+    return totals | {"held_bytes": core.held_bytes()}
