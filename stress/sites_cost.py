@@ -1,6 +1,6 @@
 """Time loops of tiny arrays while their sites are recorded, against the same loops without.
 
-The exit status is 1 if recording makes any loop more than twice as slow.
+NAME picks loops; all run by default. The exit status is 1 if any is more than twice as slow.
 """
 
 import contextlib
@@ -12,15 +12,15 @@ import numpy as np
 from _child import Child
 from _contestants import CONTESTANTS, OURS
 from _method import median_ratio, take_turns
-from _report import POSITIVE, Figure, Script, conclude, progress, rounds_option
+from _report import POSITIVE, Figure, Script, conclude, names_argument, progress, rounds_option
 
 LOOPS = {
-    "np.empty(4)": "np.empty(4)",
-    "a + a": "a + a",
-    "np.sqrt(a * a + 1).sum()": "np.sqrt(a * a + 1).sum()",
-    "np.ones(4), which is Python": "np.ones(4)",
-    "np.mean(np.stack([a, a]))": "np.mean(np.stack([a, a]))",
-    "1,000 arrays alive": "[a + a for _ in range(1000)]",
+    "empty": "np.empty(4)",
+    "sum": "a + a",
+    "expression": "np.sqrt(a * a + 1).sum()",
+    "ones": "np.ones(4)",
+    "nested-calls": "np.mean(np.stack([a, a]))",
+    "many-alive": "[a + a for _ in range(1000)]",
 }
 # Python's own look-up of a line takes the longer, the more code comes before it.
 PREAMBLE = "b = 1 + a.size\n" * 1000
@@ -51,14 +51,15 @@ def cost(statement: str, place: str, rounds: int, stretch: float) -> float:
         return median_ratio(*take_turns(turns, rounds).values())
 
 
-@click.command(cls=Script, help=__doc__)
+@click.command(cls=Script, help=__doc__, epilog=f"Names: {', '.join(LOOPS)}.")
+@names_argument(LOOPS)
 @rounds_option
 @click.option("--stretch", type=POSITIVE, default=0.02, help="Seconds timed in a turn.")
-def main(rounds: int, stretch: float) -> None:
+def main(names: list[str], rounds: int, stretch: float) -> None:
     conclude(
         [
-            Figure(f"{name}, {place}", cost(LOOPS[name], place, rounds, stretch), at_most=2)
-            for name in progress(LOOPS)
+            Figure(f"{LOOPS[name]}, {place}", cost(LOOPS[name], place, rounds, stretch), at_most=2)
+            for name in progress(names)
             for place in PLACES
         ]
     )

@@ -1,6 +1,7 @@
 """Finding out whose memory an array is in, and copying it elsewhere."""
 
 import numbers
+import time
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -10,6 +11,7 @@ from . import _registry
 from ._errors import UnknownWorkspaceError
 from ._native import core
 from ._nests import Array, map_arrays, root_of
+from ._tracker import PerformanceTracker
 from ._workspace import Workspace, current, exempt
 
 _T = TypeVar("_T")
@@ -73,4 +75,10 @@ def _copy_in(scope: core.Scope | None, x: _T, caller: str) -> _T:
 
 
 def _copy(array: Array) -> Any:
-    return array.copy(order="K")
+    if not _registry.configuration().profiling:
+        return array.copy(order="K")
+    start = time.perf_counter_ns()
+    copy = array.copy(order="K")
+    elapsed = max(time.perf_counter_ns() - start, 1)  # The clock may be coarser than the copy.
+    PerformanceTracker.instance().add_memory_transaction(0, elapsed, array.nbytes)
+    return copy

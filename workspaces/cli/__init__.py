@@ -2,18 +2,22 @@
 
 import contextlib
 import importlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import click
 
 from .._errors import WorkspaceError
+from ._terminal import printable
 
 # Each of these modules defines a click command called `command`, and is imported only when needed.
 _MODULES = {
     "config": "._config",
     "demo": "._demo",
+    "info": "._info",
+    "leaks": "._leaks",
     "plan": "._plan",
+    "run": "._run",
 }
 
 
@@ -21,8 +25,14 @@ class _UserError(click.ClickException):
     exit_code = 2
 
     def __init__(self, message: str) -> None:
-        # Messages quote users' paths, which must not add lines or steer the terminal.
-        super().__init__("".join(c if c.isprintable() else ascii(c)[1:-1] for c in message))
+        super().__init__(printable(message))
+
+
+class Handover(BaseException):
+    """Leaves click behind and calls the user's program, whose errors click would take for ours."""
+
+    def __init__(self, program: Callable[[], None]) -> None:
+        self.program = program
 
 
 @contextlib.contextmanager
@@ -36,6 +46,13 @@ def _one_line_errors() -> Iterator[None]:
 
 
 class _Commands(click.Group):
+    def main(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().main(*args, **kwargs)
+        except Handover as handover:
+            program = handover.program
+        return program()
+
     def list_commands(self, ctx: click.Context) -> list[str]:
         return sorted(_MODULES)
 

@@ -1,0 +1,148 @@
+"""The data of a run's report, and its page."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from html.parser import HTMLParser
+from pathlib import Path
+
+import pytest
+
+from workspaces.diagnostics._history import History, Sample, highest, rank_growth
+from workspaces.diagnostics._page import page_of
+from workspaces.testing import Site
+
+STORED = json.loads((Path(__file__).parent / "version1" / "report.json").read_text())
+MARKUP = "<img src=x onerror=alert(1)>\"'&amp;"
+JOB = f"""
+import threading, time, numpy as np, workspaces
+kept = []
+def work():
+    with workspaces.Workspace({MARKUP + "</table>"!r}):
+        for _ in range(60):
+            kept.append(np.ones(10_000))  # </code><script>document.body.remove()</script>
+            time.sleep(0.003)
+work()
+"""
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    script = folder / f"{MARKUP}\udcff.py"
+    script.write_text(JOB)
+    reports = ["--report", "out.html", "--report", "out.json"]
+    command = [sys.executable, "-m", "workspaces", "run", *reports, script, "</title><b>"]
+    subprocess.run(command, cwd=folder, check=True)
+    return folder
+
+
+class Page(HTMLParser):
+    def __init__(self, source):
+        super().__init__()
+        self.tags, self.text = [], ""
+        self.feed(source)
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append((tag, dict(attributes)))
+
+    def handle_data(self, data):
+        self.text += data + "\n"
+
+
+def assert_whole_and_plain(page):
+    names = [name for name, _ in page.tags]
+    assert not {"script", "img", "b", "link", "iframe"} & set(names)
+    assert not any({"src", "href"} & set(attributes) for _, attributes in page.tags)
+    assert (names.count("polyline"), names.count("table")) == (3, 4)
+    for text in (f"{MARKUP}</table>", f"{MARKUP}\\udcff.py:7", "</title><b>", "</code><script>"):
+        assert text in page.text
+
+
+def assert_has_shape(value, stored, path="report"):
+    """Later releases may add keys to a version, but not drop one or change its type."""
+    if isinstance(stored, dict):
+        for key in stored:
+            assert_has_shape(value[key], stored[key], f"{path}.{key}")
+    elif isinstance(stored, list):
+        assert isinstance(value, list), path
+        for item in stored[:1]:
+            assert_has_shape(value[0], item, f"{path}[0]")
+    elif stored is not None and not (value is None and "environment" in path):
+        assert type(value) is type(stored), path
+
+
+def test_the_json_has_the_shape_of_version_1(folder):
+    report = json.loads((folder / "out.json").read_text())
+    assert report["version"] == STORED["version"] == 1
+    assert_has_shape(report, STORED)
+    assert len({len(series) for series in report["samples"].values()}) == 1
+    assert report["end"]["bytes"] == report["samples"]["live"][-1] == 4_800_000
+    assert report["samples"]["rss"][-1] > report["samples"]["resident"][-1] >= 4_800_000
+    assert report["workspaces"][0]["live_arrays"] == 60
+
+
+def test_users_text_stays_text_in_the_page(folder):
+    assert_whole_and_plain(Page((folder / "out.html").read_text()))
+
+
+def test_a_browser_reads_the_page_the_same_way(folder, tmp_path):
+    browser = next(filter(None, map(shutil.which, ["chromium", "google-chrome"])), None)
+    if browser is None:
+        pytest.skip("neither chromium nor google-chrome is installed")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking"
+    flags += " disable-component-update disable-sync dump-dom enable-logging=stderr"
+    flags += " no-sandbox" * (os.geteuid() == 0)
+    command = [browser, *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path}"]
+    done = subprocess.run(
+        [*command, (folder / "out.html").as_uri()], capture_output=True, text=True, timeout=120
+    )
+    assert_whole_and_plain(Page(done.stdout))
+    assert "CONSOLE" not in done.stderr  # Where it complains of bad SVG, or of a refused fetch.
+
+
+@pytest.mark.parametrize(("seconds", "label"), [(0, "0 s"), (400, "6 min"), (10**6, "10 d")])
+def test_the_chart_fits_a_run_of_any_length(seconds, label):
+    samples = {"seconds": [0, seconds], "rss": [0, 3 * 2**40], "resident": [0, 0], "live": [0, 0]}
+    peak = {"seconds": seconds, "bytes": 0, "sites": []}
+    page = Page(page_of(STORED | {"seconds": seconds, "samples": samples, "peak": peak}))
+    assert f"\n{label}\n" in page.text
+    assert "\n3 TiB\n" in page.text
+    for points in (found["points"] for name, found in page.tags if name == "polyline"):
+        for x, y in re.findall(r"(\S+),(\S+)", points):
+            assert 0 <= float(x) <= 1000
+            assert 0 <= float(y) <= 320
+
+
+def test_samples_of_a_month_take_bounded_room_and_keep_their_spikes():
+    history = History(100, 0.004, highest)
+    for seconds in range(0, 30 * 86400, 60):
+        history.add(seconds, Sample(seconds, 999 if seconds == 600_000 else 1, 0, 0))
+        assert len(history._items) <= 100
+    samples = history.items()
+    assert len(samples) >= 50
+    assert [sample.seconds for sample in samples] == sorted(sample.seconds for sample in samples)
+    assert [sample.rss for sample in samples].count(999) == 1
+
+
+def test_growth_is_told_from_size_noise_and_filling():
+    def at(line, arrays, each=10_000):
+        return Site("a.py", line, arrays, arrays * each)
+
+    snapshots = [
+        [
+            at(1, 1, 10**9),
+            at(2, 1 + n),
+            at(3, 1 + n % 3),
+            at(4, min(1 + 5 * n, 20)),
+            at(5, 1 + n, 8),
+        ]
+        for n in range(30)
+    ]
+    snapshots.append([at(2, 7), at(4, 20)])
+    steady, piled = rank_growth(snapshots, peak=[at(3, 50), at(6, 12), at(7, 2, 10**8)])
+    assert steady == [at(2, 29), at(5, 29, 8)]
+    assert piled == [at(4, 20), at(6, 12)]

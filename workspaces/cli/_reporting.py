@@ -1,0 +1,103 @@
+"""The reports of ``workspaces run``, written however the program ends."""
+
+import atexit
+import contextlib
+import json
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from ..config import format_size
+from ..diagnostics._page import page_of
+from ..diagnostics._recorder import Document, Recorder, site_of
+from ._plan import _save
+from ._program import Outcome, Program, killed_by
+from ._terminal import printable
+
+_ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
+_LINES_SHOWN = 10
+
+
+class Reporter:
+    def __init__(self, program: Program, paths: Sequence[Path], *, leaks: bool) -> None:
+        self._program, self._leaks = program, leaks
+        self._paths = [path.absolute() for path in paths]  # The program may change directory.
+        self._recorder = Recorder(program.command, self._save_meanwhile if paths else None)
+
+    def start(self) -> None:
+        """Raise ClickException if a report cannot be written, before the program has run."""
+        for path in self._paths:
+            _write(path, self._recorder.document())
+        self._recorder.start()
+        # Registered before the program's own handlers, so it runs after them and its threads.
+        atexit.register(lambda: self._finish(self._program.outcome))
+        for number in _ENDING_SIGNALS:
+            if signal.getsignal(number) is signal.SIG_DFL:
+                signal.signal(number, self._on_signal)
+        os.register_at_fork(after_in_child=self._release_signals)
+
+    def _on_signal(self, number: int, frame: object) -> None:
+        if signal.getsignal(number) != self._on_signal:
+            return  # The program's own handler calls the one before it, and expects to go on.
+        self._release_signals()
+        try:
+            self._finish(killed_by(number))
+        finally:
+            signal.raise_signal(number)
+
+    def _release_signals(self) -> None:
+        for number in _ENDING_SIGNALS:
+            if signal.getsignal(number) == self._on_signal:
+                signal.signal(number, signal.SIG_DFL)
+
+    def _save_meanwhile(self, report: Document) -> None:
+        for path in self._paths:
+            with contextlib.suppress(click.ClickException):  # The last attempt will complain.
+                _write(path, report)
+
+    def _finish(self, outcome: Outcome) -> None:
+        if not self._recorder.running:
+            return
+        self._recorder.stop()
+        report = self._recorder.document(*outcome)
+        lines = _ranking(report) if self._leaks else []
+        for path in self._paths:
+            try:
+                _write(path, report)
+            except click.ClickException as error:
+                lines.append(f"workspaces: cannot write the report: {error.message}")
+        with contextlib.suppress(OSError, ValueError):  # The program may have closed the stream.
+            for line in lines:
+                print(printable(line), file=sys.__stderr__)
+
+
+def _write(path: Path, report: Document) -> None:
+    text = json.dumps(report) + "\n" if path.suffix.lower() == ".json" else page_of(report)
+    _save(path, text.encode(errors="backslashreplace"))
+
+
+def _ranking(report: Document) -> list[str]:
+    rss, growth = report["samples"]["rss"], report["growth"]
+    lines = [
+        f"workspaces: RSS went from {format_size(rss[0])} to {format_size(rss[-1])}, and was at"
+        f" most {format_size(max(rss))}."
+    ]
+    for steady, heading in [
+        (True, "Lines whose arrays grew steadily, with what they gained:"),
+        (False, "Lines whose arrays piled up in only a part of the run:"),
+    ]:
+        rows = [row for row in growth if row["steady"] is steady][:_LINES_SHOWN]
+        lines += [heading] if rows else []
+        for row in rows:
+            lines.append(f"  {site_of(row)}")
+            lines += [f"    {row['source']}"] if row["source"] else []
+    if not any(row["steady"] for row in growth):
+        lines += [
+            "No line's arrays grew steadily. If RSS did, that is not NumPy's memory:",
+            "'workspaces leaks module:function' tells Arrow, Python objects and C apart.",
+        ]
+    return lines

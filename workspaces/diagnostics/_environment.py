@@ -1,0 +1,77 @@
+"""The facts of this process and machine that bear on memory and speed."""
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import threadpoolctl
+
+from .._tracker import PerformanceTracker
+from ..config import machine
+
+_HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+
+
+def environment() -> dict[str, Any]:
+    """Describe the back end, machine, thread pools and memory. What is unknown is None."""
+    pools = threadpoolctl.threadpool_info()
+    # SciPy brings a BLAS of its own.
+    blas = sorted(
+        (pool for pool in pools if pool["user_api"] == "blas"),
+        key=lambda pool: not os.path.dirname(pool["filepath"]).endswith("numpy.libs"),
+    )
+    openmp = [pool["num_threads"] for pool in pools if pool["user_api"] == "openmp"]
+    limit, gpus = machine.memory_limit(), _gpus()
+    return {
+        "backend": "cuda" if gpus else "cpu",
+        "os": platform.platform(),
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+        "workspaces": _own_version(),
+        "cores": len(os.sched_getaffinity(0)),
+        "omp_threads": max(openmp, default=None),
+        "blas_threads": blas[0]["num_threads"] if blas else None,
+        "blas_vendor": blas[0]["internal_api"] if blas else None,
+        "memory_limit": limit.bytes,
+        "memory_limit_source": limit.source,
+        "memory_free": machine.available(),
+        "huge_pages": _huge_pages(),
+        "bandwidth": PerformanceTracker.instance().current_bandwidth(),
+        "gpus": gpus,
+    }
+
+
+def _own_version() -> str | None:
+    try:
+        return importlib.metadata.version("numpy-workspaces")
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def _huge_pages() -> str | None:
+    try:
+        chosen = re.search(r"\[(\w+)\]", _HUGE_PAGES.read_text())
+    except OSError:
+        return None
+    return chosen[1] if chosen else None
+
+
+def _gpus() -> list[dict[str, Any]]:
+    """Asks only for properties, since a context would take memory on each device."""
+    try:
+        runtime = importlib.import_module("cupy").cuda.runtime
+        devices = [runtime.getDeviceProperties(n) for n in range(runtime.getDeviceCount())]
+    except (ImportError, RuntimeError):  # No CuPy, or no driver.
+        return []
+    return [
+        {
+            "name": device["name"].decode(),
+            "memory_total": device["totalGlobalMem"],
+            "compute_capability": f"{device['major']}.{device['minor']}",
+        }
+        for device in devices
+    ]

@@ -1,0 +1,172 @@
+"""The leak check: warm up, measure, and measure for longer while anything grows."""
+
+import contextlib
+import itertools
+import time
+from collections.abc import Callable
+from typing import TypeAlias
+
+from .._errors import ConfigurationError
+from .._tracing import watching
+from ..config import machine, parse_size
+from ..config._settings import prefixed
+from ..config._values import parse_count
+from . import _python_heap
+from ._calls import Caller
+from ._readings import Readings, collecting_only_new_objects, quick_rss, settle
+from ._report import LeakError, LeakReport
+from ._verdict import RSS, Round, Trend, is_certain, trend_of
+
+CYCLES = 200
+WARMUP = 128
+
+_ROUNDS = (1, 2, 4)  # Their lengths, as multiples of `cycles`.
+_STRETCHES = 8
+_TRACED_SECONDS = 1.0
+_TRACED_BYTES = 128 * 2**20
+
+Progress: TypeAlias = Callable[[str, int], contextlib.AbstractContextManager[Callable[[], None]]]
+"""Takes a stage's name and its number of calls, and gives what to call after each."""
+
+
+def assert_no_leak(
+    fn: Callable[[], object],
+    *,
+    cycles: int = CYCLES,
+    warmup: int = WARMUP,
+    tolerance: int | str = 0,
+) -> LeakReport:
+    """Call ``fn`` over and over, and raise ``LeakError`` if memory grows steadily.
+
+    The first ``warmup`` calls may fill caches. Then ``cycles`` calls are measured, and if anything
+    grows, up to eight times as many again, to make sure and to find the line. ``tolerance`` is the
+    growth allowed in a cycle, in bytes or as text such as ``"1 KiB"``.
+    """
+    __tracebackhide__ = True
+    report = check(fn, cycles=cycles, warmup=warmup, tolerance=tolerance)
+    if report.leaking:
+        raise LeakError(report)
+    return report
+
+
+def check(
+    fn: Callable[[], object],
+    *,
+    cycles: int,
+    warmup: int,
+    tolerance: int | str,
+    progress: Progress = lambda stage, calls: contextlib.nullcontext(lambda: None),
+) -> LeakReport:
+    __tracebackhide__ = True
+    if not callable(fn):
+        raise ConfigurationError(
+            f"A leak check takes the function itself, not a {type(fn).__name__}: write step, or"
+            " lambda: step(x)."
+        )
+    with prefixed("cycles = "):
+        cycles = parse_count(cycles, least=2)
+    with prefixed("warmup = "):
+        warmup = parse_count(warmup)
+    with prefixed("tolerance = "):
+        tolerance = parse_size(tolerance)
+    with watching(), Caller(fn) as caller:
+        return _Check(caller, cycles, warmup, progress).run(tolerance)
+
+
+class _OutOfRoom(Exception):
+    """More calls could get the process killed."""
+
+
+class _Check:
+    def __init__(self, caller: Caller, cycles: int, warmup: int, progress: Progress) -> None:
+        self._caller, self._cycles, self._warmup, self._progress = caller, cycles, warmup, progress
+        self._ceiling = float("inf")
+        self._overall = Readings(2)  # After the first call, and on running out of room.
+
+    def run(self, tolerance: int) -> LeakReport:
+        __tracebackhide__ = True
+        try:
+            trend, cut_short = self._measure(tolerance), False
+        except _OutOfRoom:
+            self._overall.take()
+            overall = Round(self._caller.calls - 1, self._overall.series)
+            trend, cut_short = Trend(overall.gaining(), overall), True
+        calls = self._caller.calls
+        traced = self._trace() if trend.python_bounds()[1] else _python_heap.Traced(0.0, ())
+        growth = trend.growth(traced.rate)
+        return LeakReport(
+            leaking=growth.total > tolerance,
+            cycles=trend.latest.cycles,
+            rss=tuple(trend.latest.series[RSS]),
+            growth=growth,
+            sites=tuple(trend.sites()),
+            calls=calls,
+            python_lines=traced.lines,
+            cut_short=cut_short,
+        )
+
+    def _measure(self, tolerance: int) -> Trend:
+        __tracebackhide__ = True
+        with self._progress("Warming up", self._warmup) as tick:
+            self._repeat(self._warmup, tick)
+        rounds: list[Round] = []
+        for factor in _ROUNDS:
+            rounds.append(self._round("Confirming" if rounds else "Measuring", factor))
+            if trend_of(rounds).is_within(tolerance) or is_certain(rounds):
+                break
+        return trend_of(rounds)
+
+    def _round(self, stage: str, factor: int) -> Round:
+        __tracebackhide__ = True
+        cycles = self._cycles * factor
+        stretches = min(_STRETCHES, cycles)
+        marks = [cycles * n // stretches for n in range(stretches + 1)]
+        readings = Readings(len(marks))
+        with self._progress(stage, cycles) as tick:
+            readings.take()
+            # Garbage among the old objects shows as a fall at the last reading, which ends a trend.
+            with collecting_only_new_objects():
+                for start, end in itertools.pairwise(marks):
+                    self._repeat(end - start, tick)
+                    if end < cycles:
+                        readings.take()
+            readings.take()
+        return Round(cycles, readings.series)
+
+    def _repeat(self, count: int, tick: Callable[[], None]) -> None:
+        __tracebackhide__ = True
+        for _ in range(count):
+            self._caller.call()
+            tick()
+            if self._caller.calls == 1:  # Which may have loaded a large model.
+                self._overall.take()
+                self._ceiling = quick_rss() + machine.available() / 2
+            elif quick_rss() > self._ceiling:
+                settle()
+                if quick_rss() > self._ceiling:
+                    raise _OutOfRoom
+
+    def _trace(self) -> _python_heap.Traced:
+        __tracebackhide__ = True
+        with _python_heap.tracing():
+            # A cache seems to grow until traced entries have replaced its untraced ones.
+            self._repeat_briefly("Tracing", self._warmup)
+            before = _python_heap.snapshot()
+            cycles = self._repeat_briefly("Finding the line", 2 * self._cycles)
+            after = _python_heap.snapshot()
+        return _python_heap.compare(before, after, cycles)
+
+    def _repeat_briefly(self, stage: str, most: int) -> int:
+        """Stop early if that takes long or much memory. Return the number of calls."""
+        __tracebackhide__ = True
+        deadline = time.monotonic() + _TRACED_SECONDS
+        ceiling = quick_rss() + min(_TRACED_BYTES, machine.available() // 4)
+        done = 0
+        with self._progress(stage, most) as tick:
+            while done < most:
+                self._caller.call()
+                tick()
+                done += 1
+                if time.monotonic() > deadline or quick_rss() > ceiling:
+                    break
+        return done

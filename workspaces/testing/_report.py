@@ -1,0 +1,128 @@
+"""What a leak check found, and how that reads."""
+
+import textwrap
+from collections.abc import Iterator
+
+import attrs
+
+from .._errors import WorkspaceError
+from .._sites import Site
+from ..config import format_size
+
+_WIDTH = 80
+_LINES_SHOWN = 5
+_BYTES_BESIDE_AN_ARRAY = 512  # Its object, shape and padding, and the views of it.
+_LEAST_SHARE = 0.2
+
+_ARROW = (
+    "That is not NumPy's memory, but Arrow's, where pandas keeps its strings. Look for a Series,"
+    " DataFrame or Table that is kept, and watch pyarrow.total_allocated_bytes()."
+)
+_PYTHON = (
+    "That is not NumPy's memory. Look for a list, dict or cache that keeps these objects:"
+    " gc.get_referrers() names their holders, and tracemalloc gives whole stacks."
+)
+_OTHER = (
+    "That is neither NumPy's memory nor Python's, so it comes from C code or a memory map."
+    " 'memray run --native' or heaptrack can name the function."
+)
+
+
+@attrs.frozen
+class Growth:
+    """Bytes gained in a cycle. A kind of memory that does not grow steadily has 0."""
+
+    arrays: float
+    arrow: float
+    python: float
+    other: float
+
+    @property
+    def total(self) -> float:
+        return self.arrays + self.arrow + self.python + self.other
+
+
+@attrs.frozen
+class LeakReport:
+    """The verdict, with the figures of the last round of calls. Printing one explains it."""
+
+    leaking: bool
+    cycles: int
+    rss: tuple[int, ...]
+    """Readings spread evenly over those cycles, each after free pages were given back."""
+    growth: Growth
+    sites: tuple[Site, ...]
+    """The lines whose arrays pile up, with what each gained over those cycles."""
+    _calls: int = attrs.field(repr=False)
+    _python_lines: tuple[tuple[str, float], ...] = attrs.field(repr=False)
+    _cut_short: bool = attrs.field(repr=False)
+
+    def __str__(self) -> str:
+        rate = f"{format_size(self.growth.total)} a cycle, over {self.cycles:,} cycles"
+        rss = f"RSS went from {format_size(self.rss[0])} to {format_size(self.rss[-1])}."
+        if self.leaking:
+            caveat = textwrap.wrap(f"{rss} {self._caveat()}", _WIDTH)
+            return "\n".join([f"Memory grows by {rate}.", *self._parts(), *caveat])
+        if self.growth.total:
+            return f"No leak beyond the tolerance: memory grows by {rate}. {rss}"
+        return f"No leak in {self.cycles:,} cycles. {rss}"
+
+    def _parts(self) -> Iterator[str]:
+        growth = self.growth
+        beside = _BYTES_BESIDE_AN_ARRAY * sum(site.arrays for site in self.sites) / self.cycles
+
+        def matters(rate: float) -> bool:
+            return rate - beside >= _LEAST_SHARE * growth.total
+
+        yield _heading("NumPy arrays", growth.arrays)
+        yield from _some([_gain_of(site) for site in self.sites])
+        yield _heading("Arrow", growth.arrow)
+        yield from _advice(_ARROW, growth.arrow > 0)
+        yield _heading("Python heap", growth.python)
+        # Arrow's memory, and often C's, is held by small Python objects, which give the line.
+        if matters(growth.python) or growth.arrow or matters(growth.other):
+            yield from _some([f"{at}: {format_size(n)} a cycle" for at, n in self._python_lines])
+        yield from _advice(_PYTHON, matters(growth.python))
+        yield _heading("other", growth.other)
+        yield from _advice(_OTHER, matters(growth.other))
+
+    def _caveat(self) -> str:
+        if self._cut_short:
+            return (
+                f"The check stopped after {self._calls:,} calls, which had taken half of the free"
+                " memory. If that is a cache, make it smaller: no warmup= could fill it."
+            )
+        return (
+            f"Growth went on for {self._calls:,} calls. If that is a large cache filling,"
+            " raise warmup= to the calls that it needs."
+        )
+
+
+def _heading(kind: str, rate: float) -> str:
+    return f"  {kind:14}{format_size(rate)} a cycle" if rate else f"  {kind:14}no growth"
+
+
+def _gain_of(site: Site) -> str:
+    if site.arrays:
+        return str(site)
+    return f"{site.place}: no more arrays, but larger by {format_size(site.bytes)}"
+
+
+def _advice(text: str, wanted: bool) -> list[str]:
+    return [f"    {line}" for line in textwrap.wrap(text, _WIDTH - 4)] if wanted else []
+
+
+def _some(lines: list[str]) -> Iterator[str]:
+    yield from (f"    {line}" for line in lines[:_LINES_SHOWN])
+    if len(lines) > _LINES_SHOWN:
+        yield f"    and {len(lines) - _LINES_SHOWN} more lines"
+
+
+class LeakError(WorkspaceError, AssertionError):
+    """Memory grew steadily. ``report`` has the figures."""
+
+    __module__ = "workspaces.testing"
+
+    def __init__(self, report: LeakReport) -> None:
+        super().__init__(report)
+        self.report = report

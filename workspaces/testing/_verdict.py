@@ -1,0 +1,112 @@
+"""From readings to a verdict. Nothing here looks at the process."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from .._sites import Site, largest_first
+from ..diagnostics._trend import is_rising
+from ._report import Growth
+
+
+class SiteMeasure(NamedTuple):
+    file: str
+    line: int
+    via: str
+    unit: str
+
+
+Measure = str | SiteMeasure
+
+ARRAYS = "live arrays"
+ARROW = "bytes in Arrow's pool"
+BLOCKS = "small Python objects"
+HEAP = "bytes from malloc"
+OWNED = "RSS, less mapped files"
+RSS = "RSS"
+
+_LEAST_RATES: Mapping[Measure, float] = {BLOCKS: 0.05, HEAP: 4, OWNED: 512}
+"""A cycle's growth that may be the allocators' own doing. The other measures are exact."""
+_BLOCK_BYTES = 16, 512
+_UNMISTAKABLE_BYTES = 256 * 2**20
+
+
+class Round(NamedTuple):
+    """Readings spread evenly over some cycles, the first before them and the last after."""
+
+    cycles: int
+    series: Mapping[Measure, Sequence[int]]
+
+    def gain(self, measure: Measure) -> int:
+        readings = self.series.get(measure, [0])
+        return readings[-1] - readings[0]
+
+    def gaining(self) -> set[Measure]:
+        return {
+            measure
+            for measure in self.series
+            if measure != RSS and self.gain(measure) > _LEAST_RATES.get(measure, 0) * self.cycles
+        }
+
+    def rising(self) -> set[Measure]:
+        return {measure for measure in self.gaining() if is_rising(self.series[measure])}
+
+    def never_falls(self, measure: Measure) -> bool:
+        return all(a <= b for a, b in itertools.pairwise(self.series[measure]))
+
+
+class Trend(NamedTuple):
+    """The measures that have grown in every round, and the latest round."""
+
+    measures: set[Measure]
+    latest: Round
+
+    def rate(self, measure: Measure) -> float:
+        return self.latest.gain(measure) / self.latest.cycles if measure in self.measures else 0.0
+
+    def sites(self) -> list[Site]:
+        """Return what the growing sites gained in the latest round."""
+        found = self.measures
+        if ARRAYS in found and not any(isinstance(measure, SiteMeasure) for measure in found):
+            found = self.latest.gaining()  # The leak is spread thinly over many lines.
+        places = sorted({measure[:3] for measure in found if isinstance(measure, SiteMeasure)})
+        return largest_first(self._site(*place) for place in places)
+
+    def _site(self, file: str, line: int, via: str) -> Site:
+        arrays, size = (
+            max(self.latest.gain(SiteMeasure(file, line, via, unit)), 0)
+            for unit in ("arrays", "bytes")
+        )
+        return Site(file, line, arrays, size, via)
+
+    def python_bounds(self) -> tuple[float, float]:
+        """Return the least and the most bytes that the Python heap can be gaining in a cycle."""
+        least, most = (self.rate(BLOCKS) * size for size in _BLOCK_BYTES)
+        return least, most + max(self.rate(HEAP), self.rate(OWNED))
+
+    def growth(self, traced: float) -> Growth:
+        """Split the growth, given the bytes a cycle that tracing found in the Python heap."""
+        arrays = sum(site.bytes for site in self.sites()) / self.latest.cycles
+        least, most = self.python_bounds()
+        python = min(max(traced, least), most)
+        other = max(self.rate(HEAP), self.rate(OWNED)) - arrays - self.rate(ARROW) - python
+        return Growth(arrays, self.rate(ARROW), python, max(other, 0.0))
+
+    def is_within(self, tolerance: float) -> bool:
+        """Whether the growth is tolerable whatever tracing would find."""
+        return self.growth(traced=float("inf")).total <= tolerance
+
+
+def trend_of(rounds: Sequence[Round]) -> Trend:
+    return Trend(set.intersection(*(each.rising() for each in rounds)), rounds[-1])
+
+
+def is_certain(rounds: Sequence[Round]) -> bool:
+    """Whether another round could add nothing: sizes can drift upwards by chance, but not so."""
+    trend = trend_of(rounds)
+    return any(
+        all(each.never_falls(measure) for each in rounds)
+        and (trend.latest.gain(measure) >= _UNMISTAKABLE_BYTES or (counts and len(rounds) > 1))
+        for measure in trend.measures
+        for counts in [isinstance(measure, SiteMeasure) and measure.unit == "arrays"]
+    )
