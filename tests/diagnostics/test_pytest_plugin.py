@@ -1,0 +1,157 @@
+"""The plugin, in pytest runs of their own. It must be installed, as a user's is."""
+
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+
+SUITE = """
+import logging, threading, unittest
+import numpy as np, pytest, workspaces
+
+kept = []
+brief = pytest.mark.no_leak(cycles=16, warmup=2)
+
+def in_thread(function):
+    thread = threading.Thread(target=function)
+    thread.start()
+    thread.join()
+
+@brief
+def test_clean_passes(tmp_path):
+    logging.warning("%s", np.ones(100).sum())
+
+@brief
+def test_leaky_fails():
+    kept.append(np.ones(100))
+
+@brief
+def test_own_error_fails():
+    assert 1 == 2
+
+class Case(unittest.TestCase):
+    @brief
+    def test_unit_clean_passes(self):
+        np.ones(100)
+
+    @brief
+    def test_unit_leaky_fails(self):
+        kept.append(np.ones(100))
+
+    @brief
+    def test_unit_error_fails(self):
+        self.assertEqual(3, 4)
+
+@pytest.mark.workspace_limit("1 MB")
+class TestLimit:
+    def test_under_passes(self):
+        for _ in range(20):
+            np.ones(100_000)
+
+    def test_over_fails(self):
+        np.ones(200_000)
+
+    def test_with_fixture_fails(self, workspace):
+        assert workspace.config.memory_limit == 10**6
+        np.ones(200_000)
+
+    def test_thread_fails(self):
+        in_thread(lambda: np.ones(200_000))
+
+    def test_own_workspace_fails(self):
+        with workspaces.Workspace("mine"):
+            np.ones(200_000)
+
+    @brief
+    def test_both_passes(self):
+        np.ones(100_000)
+
+@pytest.mark.workspace_limit("plenty")
+def test_wrong_size_fails():
+    pass
+
+@pytest.mark.no_leak(cycle=3)
+def test_wrong_keyword_fails():
+    pass
+
+@pytest.mark.parametrize("turn", [1, 2])
+def test_fixture_passes(workspace, turn):
+    assert workspaces.current() == workspace
+    assert (workspace.stats.allocations, workspace.config.memory_limit) == (0, None)
+    kept.append(np.empty(5))
+"""
+
+SWITCHED = """
+import numpy as np, workspaces
+from concurrent.futures import ThreadPoolExecutor
+
+def test_owner():
+    with ThreadPoolExecutor() as pool:
+        arrays = np.ones(3), pool.submit(np.ones, 3).result()
+    assert set(map(workspaces.owner, arrays)) == {"pytest"}
+"""
+
+
+@pytest.fixture
+def run_pytest(tmp_path):
+    def run(source, *options, **variables):
+        (tmp_path / "test_it.py").write_text(source)
+        # The other plugins on this machine only cost time.
+        only = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"} if "-p" in options else {}
+        command = [sys.executable, "-m", "pytest", "-rA", "--strict-markers", "-Werror", *options]
+        done = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | only | variables, capture_output=True, text=True
+        )
+        return done.stdout + done.stderr
+
+    return run
+
+
+def assert_as_named(output):
+    outcomes = re.findall(r"^(PASSED|FAILED|ERROR) \S+_(passes|fails)", output, re.M)
+    assert len(outcomes) == 16, output
+    assert set(outcomes) == {("PASSED", "passes"), ("FAILED", "fails")}, output
+
+
+def test_it_is_found_on_install_and_loads_nothing_unless_asked(run_pytest):
+    source = """
+import sys
+def test_it(pytestconfig):
+    assert pytestconfig.pluginmanager.has_plugin("workspaces")
+    assert "workspaces" not in sys.modules
+"""
+    assert "1 passed" in run_pytest(source)
+    alone = source + "    assert 'numpy' not in sys.modules"
+    assert "1 passed" in run_pytest(alone, "-p", "workspaces")
+
+
+def test_the_markers_and_the_fixture(run_pytest):
+    output = run_pytest(SUITE, "-p", "workspaces")
+    assert_as_named(output)
+    assert "test_it.py:19: 32 arrays, 25 KiB" in output
+    assert "assert 1 == 2" in output
+    assert output.count("E       AssertionError: 3 != 4") == 1
+    assert "its memory_limit is 976.6 KiB" in output
+    assert re.search(r"over the limit of .*\n.*test_it.py:52: \d arrays?, 1.5 MiB", output)
+    assert "'plenty' is not a size" in output
+
+
+def test_they_work_under_bypass(run_pytest):
+    assert_as_named(run_pytest(SUITE, "-p", "workspaces", WORKSPACES_MODE="bypass"))
+
+
+def test_they_work_with_xdist_and_the_switch(run_pytest):
+    pytest.importorskip("xdist")
+    output = run_pytest(SUITE + SWITCHED, "-p", "workspaces", "-p", "xdist", "-n2", "--workspaces")
+    assert_as_named(output)
+    assert "PASSED test_it.py::test_owner" in output
+
+
+def test_the_switch_can_be_set_in_the_ini_file(run_pytest, tmp_path):
+    (tmp_path / "pytest.ini").write_text("[pytest]\nworkspaces = true\n")
+    assert "1 passed" in run_pytest(SWITCHED, "-p", "workspaces")
+    output = run_pytest(SWITCHED, "-p", "workspaces", WORKSPACES_MODE="loud")
+    assert "ERROR: WORKSPACES_MODE" in output
+    assert "Traceback" not in output
