@@ -254,3 +254,18 @@ def test_a_little_survivor_does_not_split_the_holes_of_large_arrays():
         if cycle % 4 == 3:
             workspace.trim()
     assert not nearest.any()
+
+
+def test_a_survivor_does_not_creep_through_fresh_pages():
+    workspace, unit = Workspace("w"), 460_800
+
+    def step():
+        wide = np.ones(3 * unit) * np.ones(3 * unit)
+        edges = np.hypot(*np.gradient(wide[:unit].reshape(640, -1) * 2)).reshape(-1, 1)
+        return np.clip(wide.reshape(-1, 3) + 2 * edges, 0, 1).astype(np.int16)
+
+    for _ in range(12):
+        with workspace:
+            result = step()
+    assert workspace.stats.resident_bytes <= 1.35 * workspace.stats.peak_bytes
+    assert result.all()

@@ -14,11 +14,15 @@ static Ranges *ranges_of(const Segment *segment)
     return segment->arena->spaces[segment->space].ranges;
 }
 
-/* Blocks are cut from the front of a range, so its first whole page speaks for it. */
+/* Blocks are cut from the front of a range, so its first whole page speaks for it. So does its
+ * last: else a cold hole would swallow each survivor that dies next to it, and never be reused,
+ * while the loop crept on into fresh pages. */
 void space_list(Segment *segment, Range *range)
 {
-    uint64_t probe = smaller(range->start + segment_page(segment), range_end(range)) - 1;
-    Tier tier = segment->aside ? TIER_ASIDE : segment_is_resident(segment, probe) ? TIER_WARM : TIER_COLD;
+    uint64_t inwards = smaller(segment_page(segment), range->size);
+    bool warm = segment_is_warm(segment, range->start + inwards - 1) ||
+                segment_is_warm(segment, range_end(range) - inwards);
+    Tier tier = segment->aside ? TIER_ASIDE : warm ? TIER_WARM : TIER_COLD;
     ranges_list(ranges_of(segment), range, segment->seal ? TIER_UNLISTED : tier);
 }
 
