@@ -1,12 +1,12 @@
 """An arena's policy: what its configuration tells the C floor, and what it learns."""
 
 import os
-import tempfile
 
 import numpy as np
 
 from . import _deallocator, _learning, _reports, _sites
 from ._errors import ConfigurationError, WorkspaceMemoryError
+from ._log import log
 from ._native import core
 from .config import (
     Aggressiveness,
@@ -55,6 +55,8 @@ def huge_thresholds(choice: HugePages) -> tuple[int, int]:
 def _directory_of(id: str, config: WorkspaceConfiguration) -> str | None:
     if config.location is Location.RAM:
         return None
+    import tempfile
+
     directory = config.directory or tempfile.gettempdir()
     try:
         tempfile.TemporaryFile(dir=directory).close()
@@ -139,7 +141,7 @@ class Arena(core.Arena):
         text = f"Workspace {self.id!r} cannot preallocate initial_size = {_reports.exact(size)}"
         if not lazily:
             raise WorkspaceMemoryError(f"{text}: {cause}.")
-        _reports.log.warning("%s in thread %r: %s.", text, self.thread, cause)
+        log.warning("%s in thread %r: %s.", text, self.thread, cause)
 
     def pass_second(self, scope: core.Scope) -> None:
         """Do for a scope of ``install`` what the end of a cycle does for others."""

@@ -16,8 +16,8 @@ import time
 from typing import Protocol
 
 from . import _learning
+from ._log import log
 from ._native import core
-from ._reports import log
 from .config import Aggressiveness, machine
 
 _POLL = 1 / 3

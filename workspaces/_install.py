@@ -10,8 +10,8 @@ from typing import Any
 from . import _registry
 from ._deallocator import Deallocator
 from ._errors import ConfigurationError, WorkspaceError
+from ._log import log
 from ._native import core
-from ._reports import log
 from ._workspace import Workspace
 
 _installed: Workspace | None = None

@@ -12,8 +12,8 @@ from . import _deallocator, _loky
 from ._arena import Arena, huge_thresholds, is_limited, native_limit
 from ._deallocator import lock
 from ._errors import ConfigurationError
+from ._log import log
 from ._native import core
-from ._reports import log
 from .config import (
     KEEP,
     Configuration,

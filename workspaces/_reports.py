@@ -2,17 +2,15 @@
 
 import errno
 import gc
-import logging
 import os
 import warnings
 from typing import NamedTuple
 
 from . import _sites
 from ._errors import EscapeError, EscapeWarning, WorkspaceMemoryError
+from ._log import log
 from ._native import core
 from .config import OnEscape, format_size
-
-log = logging.getLogger("workspaces")
 
 _SITES_SHOWN = 5
 _LIMITS = {
@@ -58,7 +56,7 @@ def log_breach(id: str, directory: str | None, breach: Breach) -> str:
     text = f"Workspace {id!r} {event}: {cause}."
     # What the system refuses in RAM it would refuse outside too, and NumPy's error says it all.
     ordinary = breach.cause not in _LIMITS and directory is None
-    log.log(logging.DEBUG if ordinary else logging.WARNING, "%s", text)
+    (log.debug if ordinary else log.warning)("%s", text)
     return text
 
 

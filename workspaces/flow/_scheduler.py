@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from .._errors import WorkspaceError
-from .._reports import log
+from .._log import log
 from ._actions import Action, FlowFuture, Operation
 from ._failures import Failure, Failures, drop_locals
 from ._index import Index
