@@ -139,12 +139,10 @@ static inline Span segment_inside(const Segment *s, Span span)
 {
     return (Span){round_up(span.from, segment_page(s)), round_down(span.to, segment_page(s))};
 }
-/* Whether a page is resident or a ghost. */
-static inline bool segment_is_warm(const Segment *s, uint64_t address)
+static inline bool segment_is_resident(const Segment *s, uint64_t address)
 {
     uint64_t page = (address - s->mapping.base) >> s->page_shift;
-    const PageWord *word = &s->words[page / 64];
-    return (word->resident | word->age[0] | word->age[1] | word->age[2]) >> page % 64 & 1;
+    return s->words[page / 64].resident >> page % 64 & 1;
 }
 
 /* The spans given to the functions below are whole pages. */

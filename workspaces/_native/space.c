@@ -20,8 +20,8 @@ static Ranges *ranges_of(const Segment *segment)
 void space_list(Segment *segment, Range *range)
 {
     uint64_t inwards = smaller(segment_page(segment), range->size);
-    bool warm = segment_is_warm(segment, range->start + inwards - 1) ||
-                segment_is_warm(segment, range_end(range) - inwards);
+    bool warm = segment_is_resident(segment, range->start + inwards - 1) ||
+                segment_is_resident(segment, range_end(range) - inwards);
     Tier tier = segment->aside ? TIER_ASIDE : warm ? TIER_WARM : TIER_COLD;
     ranges_list(ranges_of(segment), range, segment->seal ? TIER_UNLISTED : tier);
 }
