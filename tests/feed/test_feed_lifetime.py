@@ -201,6 +201,18 @@ def test_ctrl_c_reaches_the_consumer_alone(start, wait):
     assert finish(program) == "interrupted\n"
 
 
+def test_ctrl_c_during_a_workers_fork_is_not_lost(start):
+    code = """
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.SIGINT))
+        try:
+            remote(load)
+        except KeyboardInterrupt:
+            print("interrupted")
+    """
+    assert finish(start(code)) == "interrupted\n"
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_a_program_exits_with_iterators_open(start, method):
     code = """

@@ -23,7 +23,7 @@ from ._errors import (
     WorkerError,
     positive,
 )
-from ._processes import Outcome, Worker
+from ._processes import Outcome, Worker, interrupts_deferred
 from ._repository import END, POLL, Repository
 
 _T = TypeVar("_T")
@@ -294,7 +294,8 @@ class _Processes(_Mappers):
         unattended: list[Worker] = []
         try:
             for _ in self._quotas:  # Before any thread, since a fork may be involved.
-                unattended.append(Worker(self._fn, self._ahead + 1, self._is_abandoned))
+                with interrupts_deferred():
+                    unattended.append(Worker(self._fn, self._ahead + 1, self._is_abandoned))
             for quota in self._quotas:
                 self._run_thread("attendant", GRACE + _REAPING, self._attend, quota, unattended[0])
                 del unattended[0]

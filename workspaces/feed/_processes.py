@@ -1,5 +1,6 @@
 """A worker process, as the consumer sees it."""
 
+import contextlib
 import multiprocessing
 import multiprocessing.process
 import os
@@ -8,7 +9,7 @@ import signal
 import socket
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -166,6 +167,23 @@ class _Function:
                 f" be pickled, such as one at the top level of a module: {error}"
             ) from error
         return type(None), ()
+
+
+@contextlib.contextmanager
+def interrupts_deferred() -> Iterator[None]:
+    """For starting workers: Python discards a KeyboardInterrupt that lands in a fork's hooks."""
+    handler, caught = signal.getsignal(signal.SIGINT), []
+    is_main = threading.current_thread() is threading.main_thread()
+    if not is_main or not callable(handler) or multiprocessing.get_start_method() != "fork":
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda *arguments: caught.append(arguments))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            handler(*caught.pop())
 
 
 def _in_child() -> None:

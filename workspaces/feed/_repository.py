@@ -30,28 +30,24 @@ _NOT_YET: Any = object()
 
 
 class _Waiter:
-    """A place in a line. Only the first in line is woken, and it wakes the next as it leaves."""
+    """A place in a line. Only the first in line is woken, and it wakes the next as it leaves.
 
-    __slots__ = ("_bell", "_deadline", "size")
+    It joins and leaves without the lock, since an interrupt could land in the wait for that.
+    """
+
+    __slots__ = ("_deadline", "bell", "size")
 
     def __init__(self, timeout: float | None, size: int = 0) -> None:
         self.size = size
         self._deadline = math.inf if timeout is None else time.monotonic() + timeout
-        self._bell = threading.Lock()
-        self._bell.acquire()
-
-    def wake(self) -> None:
-        if self._bell.locked():
-            try:
-                self._bell.release()
-            except RuntimeError:  # A signal handler has just done it.
-                return
+        self.bell = threading.Lock()
+        self.bell.acquire()
 
     def sleep(self) -> bool:
         """Return False if the time is up."""
         left = self._deadline - time.monotonic()
         if left > 0:
-            self._bell.acquire(timeout=min(left, POLL))
+            self.bell.acquire(True, POLL if left > POLL else left)
         return left > 0
 
 
@@ -96,9 +92,8 @@ class Repository(Generic[_T]):
                     raise FeedTimeoutError(f"The repository had no room within {timeout} s.")
         finally:
             self._putters.remove(waiter)
-            with self._lock:
-                if self._ended or len(self._items) < self._capacity:
-                    _wake_first(self._putters)
+            if self._putters and (self._ended or len(self._items) < self._capacity):
+                _wake_first(self._putters)
 
     def get(self, timeout: float | None = None) -> _T:
         """Return the oldest item, waiting for one.
@@ -168,7 +163,10 @@ class Repository(Generic[_T]):
     def _admits(self, size: int, waiter: _Waiter | None) -> bool:
         """Whoever passes the first in line leaves room for it, or small items could starve it."""
         assert self._max_bytes is not None
-        first = _first(self._putters) if self._putters else None
+        try:
+            first = self._putters[0] if self._putters else None
+        except IndexError:  # It has just left.
+            first = None
         if first is not None and first is not waiter:
             return self._bytes + first.size + size <= self._max_bytes
         return self._bytes + size <= self._max_bytes or not self._bytes
@@ -186,9 +184,8 @@ class Repository(Generic[_T]):
             return item
         finally:
             self._getters.remove(waiter)
-            with self._lock:
-                if self._ended or self._items:
-                    _wake_first(self._getters)
+            if self._getters and (self._ended or self._items):
+                _wake_first(self._getters)
 
     def _try_take(self) -> _T:
         with self._lock:
@@ -206,17 +203,13 @@ class Repository(Generic[_T]):
             return nothing
 
 
-def _first(line: deque[_Waiter]) -> _Waiter | None:
-    """Waiters leave without the lock, since an interrupt could land in the wait for it."""
-    try:
-        return line[0]
-    except IndexError:
-        return None
-
-
 def _wake_first(line: deque[_Waiter]) -> None:
-    if line and (first := _first(line)):
-        first.wake()
+    try:
+        bell = line[0].bell
+        if bell.locked():
+            bell.release()
+    except (IndexError, RuntimeError):  # It has just left, or been woken.
+        return
 
 
 def _check_timeout(timeout: float) -> None:

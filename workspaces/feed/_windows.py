@@ -167,7 +167,6 @@ _heir: Heir | None = None
 
 def _before_fork() -> None:
     global _heir
-    _forking.acquire()
     if loans := in_use.copy():
         _heir = Heir()
         gone = {heir for heir in {heir for loan in loans for heir in loan.heirs} if heir.has_gone()}
@@ -180,11 +179,10 @@ def _in_parent() -> None:
     heir, _heir = _heir, None
     if heir is not None:
         heir._token = None
-    _forking.release()
 
 
 def _in_child() -> None:
-    global _heir, _forking
+    global _heir
     needed = {loan.window for loan in in_use}
     for window in _windows:
         window._in_child(in_use=window in needed)
@@ -192,7 +190,11 @@ def _in_child() -> None:
         heir._close()
     _windows.clear()
     in_use.clear()
-    _heir, _forking = None, threading.RLock()
+    _heir = None
 
 
 os.register_at_fork(before=_before_fork, after_in_parent=_in_parent, after_in_child=_in_child)
+# Hooks of its own, in which no Ctrl-C can land. Registered last, they enclose those above.
+os.register_at_fork(
+    before=_forking.acquire, after_in_parent=_forking.release, after_in_child=_forking.release
+)
