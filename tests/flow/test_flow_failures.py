@@ -152,6 +152,14 @@ def test_an_operation_may_submit_but_not_wait_for_its_own_flow():
         flow.submit(int)
 
 
+def test_a_callback_may_submit_while_the_flow_is_closing(eventually):
+    later = []
+    with FlowController() as flow:
+        last = flow.submit(eventually, lambda: flow._scheduler.closed)
+        last.add_done_callback(lambda _: later.append(flow.submit(int, 7)))
+    assert later[0].result(0) == 7
+
+
 def test_a_dropped_controller_finishes_and_logs_its_failure(caplog, eventually):
     FlowController().submit(fail)
     eventually(lambda: "never closed" in caplog.text)

@@ -134,7 +134,10 @@ class Scheduler:
         _running.add(self)
 
     def _serve(self, lane: int) -> None:
-        while (operation := self._ready.get()) is not None:
+        # A callback may submit more after the signal to stop. Another follows when that is done.
+        while (operation := self._ready.get()) is not None or self.unfinished:
+            if operation is None:
+                continue
             try:
                 self._run(operation, lane)
             except BaseException:  # Future itself logs only a callback's Exception.
