@@ -3,6 +3,8 @@
 for batch in batches:
     with Workspace("train"):
         loss = step(batch)
+
+PYTEST_DONT_REWRITE: otherwise pytest warns of a plugin's package that was imported before it.
 """
 
 from ._arrays import detach, leverage, migrate, owner
@@ -17,6 +19,7 @@ from .config import (
     HugePages,
     Learning,
     Location,
+    Mirroring,
     Mode,
     OnEscape,
     OnLimit,
@@ -33,6 +36,7 @@ __all__ = [
     "HugePages",
     "Learning",
     "Location",
+    "Mirroring",
     "Mode",
     "OnEscape",
     "OnLimit",

@@ -81,12 +81,16 @@ class Arena(core.Arena):
         self.id, self.thread, self.config = id, thread, config
         self._directory = _directory_of(id, config)
         directory = os.fsencode(self._directory or "")
-        backing = "shared" if id in shared_ids else config.location
-        super().__init__(ledger, backing, directory, config.alignment)
+        backing, alignment = self._placement(config)
+        super().__init__(ledger, backing, directory, alignment)
         self._frugal = machine.address_space_is_scarce()
         self._seconds = 0  # Spent under `install`.
         self._teach(_learning.first_lesson(config))
         self.apply(config, process)
+
+    def _placement(self, config: WorkspaceConfiguration) -> tuple[str, int]:
+        """Return the backing's name, and the alignment."""
+        return "shared" if self.id in shared_ids else config.location, config.alignment
 
     def apply(self, config: WorkspaceConfiguration, process: Configuration) -> None:
         """Follow these settings from now on."""

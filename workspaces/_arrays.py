@@ -10,7 +10,7 @@ import numpy as np
 from . import _registry
 from ._errors import UnknownWorkspaceError
 from ._native import core
-from ._nests import Array, map_arrays, root_of
+from ._nests import Array, is_device_array, map_arrays, root_of
 from ._tracker import PerformanceTracker
 from ._workspace import Workspace, current, exempt
 
@@ -23,6 +23,8 @@ def owner(array: Array) -> str | None:
     """Return the id of the workspace whose memory holds an array or a view, if any."""
     if isinstance(array, np.generic):  # What a reduction returns holds its own value.
         return owner(array.base) if isinstance(array.base, np.ndarray) else None
+    if is_device_array(array):
+        return _registry.id_of(_registry.cuda().owner_key(array))
     if not isinstance(array, np.ndarray):
         raise TypeError(f"owner() takes a NumPy array, not a {type(array).__name__}.")
     return _registry.id_of(core.owner_key(root_of(array)))
@@ -65,13 +67,19 @@ def _scopes() -> Iterator[core.Scope]:
 
 
 def _copy_in(scope: core.Scope | None, x: _T, caller: str) -> _T:
-    if not isinstance(x, _ACCEPTED):
+    if not isinstance(x, _ACCEPTED) and not is_device_array(x):
         raise TypeError(
             f"{caller}() takes an array, or tuples, lists and dicts of arrays, not a"
             f" {type(x).__name__}. Copy that with its own method, in a block or in outside()."
         )
-    copy: _T = core.call_in(scope, lambda: map_arrays(_copy, x))
-    return copy
+
+    def copy(array: Any) -> Any:
+        if isinstance(array, np.ndarray):
+            return _copy(array)
+        return _registry.cuda().copy_in(scope, array)
+
+    result: _T = core.call_in(scope, lambda: map_arrays(copy, x, devices=True))
+    return result
 
 
 def _copy(array: Array) -> Any:

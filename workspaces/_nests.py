@@ -2,15 +2,21 @@
 
 import copy
 import gc
+import sys
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
 Array = np.ndarray[Any, Any]
 
 _NOT_DATA = (type, types.ModuleType, types.FunctionType, types.FrameType, str, bytes)
+
+
+def is_device_array(value: object) -> bool:
+    """There can be no CuPy array unless the program has imported CuPy."""
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
 
 
 def root_of(array: Array) -> Array:
@@ -26,14 +32,14 @@ def root_of(array: Array) -> Array:
         array = base
 
 
-def map_arrays(function: Callable[[Array], Any], value: Any) -> Any:
+def map_arrays(function: Callable[[Array], Any], value: Any, *, devices: bool = False) -> Any:
     """Return the same nest with each array replaced, once. Other values are shared."""
     done: dict[int, Any] = {}
 
     def visit(item: Any) -> Any:
         if id(item) in done:
             return done[id(item)]
-        if isinstance(item, np.ndarray):
+        if isinstance(item, np.ndarray) or (devices and is_device_array(item)):
             done[id(item)] = function(item)
         elif isinstance(item, list | dict):
             done[id(item)] = twin = copy.copy(item)
@@ -54,7 +60,7 @@ def map_arrays(function: Callable[[Array], Any], value: Any) -> Any:
         done.clear()  # `visit` refers to itself, so it lives until the next collection.
 
 
-def arrays_in(value: object) -> Iterator[Array]:
+def arrays_in(value: object, *, devices: bool = False) -> Iterator[Array]:
     """Yield the arrays that a value holds at any depth, in a DataFrame or a model too."""
     seen, pending = {id(value): value}, [value]
     while pending:
@@ -65,6 +71,8 @@ def arrays_in(value: object) -> Iterator[Array]:
         if isinstance(item, np.ndarray):
             yield item
             held += [item.base, *(np.asarray(item).flat if item.dtype == object else ())]
+        elif devices and is_device_array(item):
+            yield cast(Array, item)
         elif isinstance(item, np.void):
             held.append(item.base)
         for each in held:

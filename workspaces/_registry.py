@@ -1,6 +1,7 @@
 """The process's workspaces: their settings, and the arenas that threads have in them."""
 
 import functools
+import importlib
 import os
 import sys
 import threading
@@ -26,7 +27,7 @@ from .config import (
     format_size,
 )
 
-_FIXED = ("alignment", "location", "directory", "initial_size")
+_FIXED = ("alignment", "location", "directory", "device", "mirroring", "initial_size")
 """The settings that an arena is built on."""
 
 
@@ -122,6 +123,11 @@ def all_arenas() -> list[Arena]:
     return [arena for record in list(records.values()) for arena in record.arenas()]
 
 
+def cuda() -> Any:
+    """Return the one door to the floor above, for a workspace or an array on a GPU."""
+    return importlib.import_module("workspaces.cuda._hooks")
+
+
 def _tenant() -> Tenant:
     if here.lease is None:
         here.lease = _Lease(Tenant())
@@ -164,7 +170,8 @@ def _arena_of(tenant: Tenant, record: Record) -> tuple[Arena | None, bool]:
     arena = tenant.arenas.get(record)
     if arena is not None and not arena.retired:
         return arena, False
-    arena = Arena(record.id, tenant.name, record.ledger, record.config, layers().merged)
+    kind = Arena if record.config.device == "cpu" else cuda().arena_class(record.config)
+    arena = kind(record.id, tenant.name, record.ledger, record.config, layers().merged)
     record.tenants[tenant] = None
     tenant.arenas[record] = arena
     return arena, True

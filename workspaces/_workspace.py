@@ -10,7 +10,7 @@ from . import _registry
 from ._arena import Arena
 from ._errors import ConfigurationError
 from ._native import core
-from ._nests import arrays_in, root_of
+from ._nests import arrays_in, is_device_array, root_of
 from ._registry import here, records
 from ._stats import Stats, stats_of
 from .config import Configuration, OnEscape, WorkspaceConfiguration, call_options
@@ -171,8 +171,11 @@ def _exempt(result: Any) -> Any:
 
 def exempt(value: object) -> None:
     """Let the arrays in a value outlive their cycle."""
-    for array in arrays_in(value):
-        core.exempt(root_of(array))
+    for array in arrays_in(value, devices=True):
+        if is_device_array(array):
+            _registry.cuda().exempt(array)
+        else:
+            core.exempt(root_of(array))
 
 
 class _Outside(core.Door):

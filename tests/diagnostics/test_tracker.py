@@ -4,7 +4,6 @@ import json
 import os
 import sys
 import tracemalloc
-import types
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -125,15 +124,9 @@ def test_the_huge_page_mode_is_the_kernels(monkeypatch, tmp_path, text, mode):
     assert environment()["huge_pages"] == mode
 
 
-def test_gpus_are_listed_if_cupy_finds_any(monkeypatch):
+def test_without_cupy_there_are_no_gpus(monkeypatch):
     monkeypatch.setitem(sys.modules, "cupy", None)
     assert (environment()["backend"], environment()["gpus"]) == ("cpu", [])
-    device = {"name": b"Card", "totalGlobalMem": 2**33, "major": 9, "minor": 0}
-    runtime = types.SimpleNamespace(getDeviceCount=lambda: 1, getDeviceProperties=lambda n: device)
-    cupy = types.SimpleNamespace(cuda=types.SimpleNamespace(runtime=runtime))
-    monkeypatch.setitem(sys.modules, "cupy", cupy)
-    assert environment()["backend"] == "cuda"
-    assert "Card (8 GiB)" in CliRunner().invoke(main, ["info"]).output
 
 
 def test_info_prints_every_fact_as_text_or_json():

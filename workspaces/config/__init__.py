@@ -1,7 +1,17 @@
 """Settings: their classes, sizes and files, how they merge, and the machine's own limits."""
 
 from . import machine
-from ._choices import Aggressiveness, HugePages, Learning, Location, Mode, OnEscape, OnLimit, Spill
+from ._choices import (
+    Aggressiveness,
+    HugePages,
+    Learning,
+    Location,
+    Mirroring,
+    Mode,
+    OnEscape,
+    OnLimit,
+    Spill,
+)
 from ._layers import KEEP, Keep, Layers, call_options
 from ._settings import Configuration, WorkspaceConfiguration, check_id
 from ._values import Share, format_size, parse_device, parse_size
@@ -15,6 +25,7 @@ __all__ = [
     "Layers",
     "Learning",
     "Location",
+    "Mirroring",
     "Mode",
     "OnEscape",
     "OnLimit",

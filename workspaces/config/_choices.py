@@ -59,6 +59,14 @@ class Location(StrEnum):
     FILE = auto()
 
 
+class Mirroring(StrEnum):
+    """Whether a workspace on a GPU has a pinned host arena too, or that alone."""
+
+    NONE = auto()
+    FULL = auto()
+    HOST_ONLY = auto()
+
+
 class Mode(StrEnum):
     """Normal operation, or one of two ways to rule workspaces out as the cause of a fault."""
 

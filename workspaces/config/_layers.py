@@ -9,7 +9,7 @@ from typing import Any, Final
 import attrs
 
 from .._errors import ConfigurationError
-from ._choices import Mode, Spill
+from ._choices import Location, Mirroring, Mode, Spill
 from ._environment import FILE_VARIABLE, read_environment, variable_of
 from ._settings import (
     TABLES,
@@ -110,6 +110,14 @@ class Layers:
             if config.spill is Spill.FAIL and not config.initial_size and config.max_size is None:
                 raise ConfigurationError(
                     "spill = 'fail' needs a capacity to hold to. Set initial_size or max_size."
+                )
+            if config.device == "cpu" and config.mirroring is not Mirroring.NONE:
+                raise ConfigurationError(
+                    f"mirroring = '{config.mirroring}' needs a GPU. Set device = 'cuda:0'."
+                )
+            if config.device != "cpu" and config.location is not Location.RAM:
+                raise ConfigurationError(
+                    f"location = '{config.location}' cannot go with device = {config.device!r}."
                 )
         return config
 

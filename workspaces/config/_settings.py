@@ -12,7 +12,17 @@ from typing import Any, Self
 import attrs
 
 from .._errors import ConfigurationError
-from ._choices import Aggressiveness, HugePages, Learning, Location, Mode, OnEscape, OnLimit, Spill
+from ._choices import (
+    Aggressiveness,
+    HugePages,
+    Learning,
+    Location,
+    Mirroring,
+    Mode,
+    OnEscape,
+    OnLimit,
+    Spill,
+)
 from ._values import (
     Share,
     as_path,
@@ -22,6 +32,8 @@ from ._values import (
     parse_bound,
     parse_choice,
     parse_count,
+    parse_device,
+    parse_device_limit,
     parse_directory,
     parse_flag,
     parse_limit,
@@ -120,6 +132,8 @@ class WorkspaceConfiguration(_Settings):
     huge_pages: HugePages = _setting(HugePages.AUTO)
     location: Location = _setting(Location.RAM)
     directory: str | None = _setting(None, parse_directory)
+    device: str = _setting("cpu", parse_device)
+    mirroring: Mirroring = _setting(Mirroring.NONE)
     mode: Mode = _setting(Mode.NORMAL)
 
     def _check(self) -> None:
@@ -237,6 +251,8 @@ class Configuration(_Settings):
     profiling: bool = _setting(False, parse_flag)
     command_lanes: int = _setting(4, parse_positive)
     command_queue_length: int = _setting(3, parse_positive)
+    device_memory_limit: int | str | None = _setting("85%", parse_device_limit)
+    max_single_device_allocation: int | None = _setting(None, parse_bound)
     defaults: WorkspaceConfiguration = _setting(WorkspaceConfiguration(), _parse_table)
     workspaces: Mapping[str, WorkspaceConfiguration] = _setting(
         attrs.Factory(lambda: _NOTHING), _parse_tables, hash=False

@@ -104,6 +104,12 @@ def parse_limit(value: object) -> int | None:
     return parse_bound(value)
 
 
+def parse_device_limit(value: object) -> int | str | None:
+    """A limit whose share stays text, since it comes to other bytes on each GPU."""
+    limit = parse_limit(value)
+    return f"{float(limit.text[:-1]):.12g}%" if isinstance(limit, Share) else limit
+
+
 def parse_count(value: object, least: int = 0) -> int:
     count = _whole(_number(value))
     if count is None or not least <= count < 2**31:

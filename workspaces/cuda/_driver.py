@@ -12,7 +12,7 @@ Event = Any
 
 _OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation, which CuPy does not export.
 _PORTABLE = 1  # cudaHostRegisterPortable: pinned for every GPU.
-_LEAST_VERSION = 13  # Before it, cupy.asarray did not order its copy on the current stream.
+_LEAST_VERSION = (13, 6)
 
 
 class CudaUnavailableError(WorkspaceError, RuntimeError):
@@ -28,8 +28,8 @@ def _load() -> tuple[Any, int]:
             "CUDA needs CuPy, which cannot be imported. Install the build for your CUDA, as with"
             " pip install 'numpy-workspaces[cuda12]'."
         ) from error
-    if int(cupy.__version__.split(".")[0]) < _LEAST_VERSION:
-        raise CudaUnavailableError(f"CUDA needs CuPy 13 or later, not {cupy.__version__}.")
+    if tuple(map(int, cupy.__version__.split(".")[:2])) < _LEAST_VERSION:
+        raise CudaUnavailableError(f"CUDA needs CuPy 13.6 or later, not {cupy.__version__}.")
     try:
         return cupy, cupy.cuda.runtime.getDeviceCount()
     except RuntimeError as error:
@@ -171,9 +171,11 @@ class Driver:
             except ValueError:
                 return
 
-    def using(self, allocator: Callable[[int], Any] | None) -> Any:
-        """Return a context manager for this thread's allocator. None is ``cudaMalloc`` itself."""
-        return self._cuda.using_allocator(allocator)
+    def without_pool(self, choose: Callable[[int], Any]) -> Any:
+        """Return a context manager in which this thread asks ``choose``, then ``cudaMalloc``."""
+        with self._cuda.using_allocator(None):
+            router = _Router(choose, self._cuda.get_allocator())
+        return self._cuda.using_allocator(router.allocate)
 
     def wrap_set(self, around: Callable[..., None]) -> None:
         """Have ``ndarray.set`` call ``around(copy, source, stream)``, from now on."""

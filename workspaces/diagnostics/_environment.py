@@ -12,12 +12,19 @@ import threadpoolctl
 
 from .._tracker import PerformanceTracker
 from ..config import machine
+from ..cuda._driver import describe_gpus
 
 _HUGE_PAGES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
 
 
 def environment() -> dict[str, Any]:
     """Describe the back end, machine, thread pools and memory. What is unknown is None."""
+    gpus = describe_gpus()
+    return {"backend": "cuda" if gpus else "cpu", **host_environment(), "gpus": gpus}
+
+
+def host_environment() -> dict[str, Any]:
+    """The part that does not start CUDA, after which a program cannot fork or choose its GPUs."""
     pools = threadpoolctl.threadpool_info()
     # SciPy brings a BLAS of its own.
     blas = sorted(
@@ -25,9 +32,8 @@ def environment() -> dict[str, Any]:
         key=lambda pool: not os.path.dirname(pool["filepath"]).endswith("numpy.libs"),
     )
     openmp = [pool["num_threads"] for pool in pools if pool["user_api"] == "openmp"]
-    limit, gpus = machine.memory_limit(), _gpus()
+    limit = machine.memory_limit()
     return {
-        "backend": "cuda" if gpus else "cpu",
         "os": platform.platform(),
         "python": platform.python_version(),
         "numpy": np.__version__,
@@ -41,7 +47,6 @@ def environment() -> dict[str, Any]:
         "memory_free": machine.available(),
         "huge_pages": _huge_pages(),
         "bandwidth": PerformanceTracker.instance().current_bandwidth(),
-        "gpus": gpus,
     }
 
 
@@ -58,20 +63,3 @@ def _huge_pages() -> str | None:
     except OSError:
         return None
     return chosen[1] if chosen else None
-
-
-def _gpus() -> list[dict[str, Any]]:
-    """Asks only for properties, since a context would take memory on each device."""
-    try:
-        runtime = importlib.import_module("cupy").cuda.runtime
-        devices = [runtime.getDeviceProperties(n) for n in range(runtime.getDeviceCount())]
-    except (ImportError, RuntimeError):  # No CuPy, or no driver.
-        return []
-    return [
-        {
-            "name": device["name"].decode(),
-            "memory_total": device["totalGlobalMem"],
-            "compute_capability": f"{device['major']}.{device['minor']}",
-        }
-        for device in devices
-    ]

@@ -5,21 +5,26 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import ConfigurationError
 from .._nests import map_arrays
+from ..config import parse_device
+from ..config._settings import prefixed
 
 Placement = Callable[[Any, bool], Any]
 """Given an item and whether its producer will reuse it, returns what is to be queued."""
 
 
 def placement_for(device: str) -> Placement:
+    with prefixed("Repository: device = "):
+        device = parse_device(device)
     if device == "cpu":
         return _on_host
-    raise ConfigurationError(f"A Repository's device must be 'cpu', not {device!r}.")
+    from ..cuda._placement import OnDevice
+
+    return OnDevice(device)
 
 
 def _on_host(item: Any, copy: bool) -> Any:
-    return map_arrays(lambda array: array.copy(order="K"), item) if copy else item
+    return map_arrays(lambda array: array.copy(order="K"), item, devices=True) if copy else item
 
 
 def bytes_in(item: object) -> int:

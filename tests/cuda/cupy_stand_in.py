@@ -1,0 +1,370 @@
+"""As much of CuPy as this package calls, on the CPU. A run against it is not a GPU result.
+
+It is built to expose mistakes. Work on a stream runs only when something waits for it, and holds
+addresses, not arrays. Device addresses cannot be read. A freed segment's bytes are gone.
+"""
+
+import collections
+import contextlib
+import ctypes
+import itertools
+import mmap
+import threading
+import types
+
+import numpy as np
+
+from workspaces._native import core
+
+MiB = 2**20
+
+
+def host_view(address, shape, dtype, strides):
+    interface = {"version": 3, "data": (address, False), "shape": shape, "strides": strides}
+    return np.asarray(types.SimpleNamespace(__array_interface__=interface | {"typestr": dtype.str}))
+
+
+class CUDARuntimeError(RuntimeError):
+    def __init__(self, status):
+        super().__init__(f"CUDA error {status}")
+        self.status = status
+
+
+class OutOfMemoryError(MemoryError):
+    def __init__(self, size, total, limit=0):
+        super().__init__(f"Out of memory allocating {size} bytes")
+
+
+class Machine:
+    """Two GPUs. Tests may set the first three attributes, and read the next four."""
+
+    def __init__(self):
+        self.total, self.misalignment, self.can_pin = 1024 * MiB, 0, True
+        self.segments, self.pinned = {}, {}
+        self.calls, self.copies = collections.Counter(), []
+        self.lock, self.local, self.queues = threading.RLock(), threading.local(), []
+
+    def held(self, device=0):
+        return sum(size for size, _, _, owner in list(self.segments.values()) if owner == device)
+
+    def get_device(self):
+        return getattr(self.local, "device", 0)
+
+    def set_device(self, device):
+        self.local.device = device
+
+    def malloc(self, size):
+        self.calls["malloc"] += 1
+        if self.held(self.get_device()) + size > self.total:
+            raise CUDARuntimeError(2)
+        reserved = mmap.mmap(-1, size + 4 * MiB, flags=mmap.MAP_PRIVATE)
+        start = np.frombuffer(reserved, "u1").ctypes.data
+        mprotect = ctypes.CDLL(None).mprotect
+        assert not mprotect(ctypes.c_size_t(start), ctypes.c_size_t(len(reserved)), 0)
+        address = start + -start % (2 * MiB) + self.misalignment
+        self.segments[address] = size, mmap.mmap(-1, size), reserved, self.get_device()
+        return address
+
+    def free(self, address):
+        self.calls["free"] += 1
+        assert self.segments.pop(address)[3] == self.get_device()
+
+    def view(self, address, shape, dtype, strides):
+        if 0 in shape:
+            return np.empty(shape, dtype)
+        for base, (size, content, _, _) in list(self.segments.items()):
+            if base <= address < base + size:
+                return np.ndarray(shape, dtype, content, address - base, strides)
+        raise AssertionError("a kernel touched memory that was freed")
+
+    def pin(self, address, size, flags):
+        self.calls["pin"] += 1
+        if not self.can_pin:
+            raise CUDARuntimeError(2)
+        assert not self.is_pinned(address)
+        assert not self.is_pinned(address + size - 1)
+        self.pinned[address] = size
+
+    def is_pinned(self, address):
+        return any(base <= address < base + size for base, size in list(self.pinned.items()))
+
+    def synchronize(self):
+        for queue in list(self.queues):
+            if queue.device == self.get_device():
+                queue.run(queue.issued)
+
+
+class Queue:
+    """A stream's work, which outlives the stream."""
+
+    def __init__(self, machine, device):
+        self.machine, self.device = machine, device
+        self.work, self.issued, self.finished = collections.deque(), 0, 0
+        machine.queues.append(self)
+
+    def add(self, work):
+        with self.machine.lock:
+            self.work.append(work)
+            self.issued += 1
+
+    def run(self, until):
+        with self.machine.lock:
+            while self.finished < until:
+                self.finished += 1
+                core.call_in(None, self.work.popleft())
+
+
+def stream_classes(machine):
+    handles, local = itertools.count(16), machine.local
+
+    class Event:
+        def __init__(self, disable_timing=False):
+            self.device = machine.get_device()
+
+        @property
+        def done(self):
+            return self.queue.finished >= self.position
+
+        def synchronize(self):
+            self.queue.run(self.position)
+
+    class Stream:
+        def __init__(self, null=False, non_blocking=False):
+            self.ptr = 0 if null else next(handles)
+            self.queues = {
+                n: Queue(machine, n) for n in ((0, 1) if null else [machine.get_device()])
+            }
+
+        @property
+        def queue(self):
+            return self.queues[machine.get_device()]
+
+        def __enter__(self):
+            vars(local).setdefault(f"streams{self.queue.device}", []).append(self)
+            return self
+
+        def __exit__(self, *_):
+            vars(local)[f"streams{self.queue.device}"].pop()
+
+        def record(self, event):
+            assert event.device == self.queue.device
+            event.queue, event.position = self.queue, self.queue.issued
+            return event
+
+        def wait_event(self, event):
+            self.queue.add(event.synchronize)
+
+        def synchronize(self):
+            queue = self.queue if self.ptr == 0 else next(iter(self.queues.values()))
+            queue.run(queue.issued)
+
+    def get_current_stream(device_id=-1):
+        device = machine.get_device() if device_id == -1 else device_id
+        return (vars(local).get(f"streams{device}") or [Stream.null])[-1]
+
+    class Device:
+        def __init__(self, id):
+            self.id = id
+
+        def __enter__(self):
+            vars(local).setdefault("devices", []).append(machine.get_device())
+            machine.set_device(self.id)
+
+        def __exit__(self, *_):
+            machine.set_device(local.devices.pop())
+
+        def synchronize(self):
+            with self:
+                machine.synchronize()
+
+        @property
+        def mem_info(self):
+            return machine.total - machine.held(self.id), machine.total
+
+    Stream.null = Stream(null=True)
+    return {each.__name__: each for each in (Event, Stream, Device, get_current_stream)}
+
+
+class Memory:
+    def __init__(self, size, malloc, free, device):
+        self.ptr, self.device_id, self._free = 0, device, free
+        self.ptr = malloc(size, device) if size else 0
+
+    def __del__(self):
+        if self.ptr:
+            self._free(self.ptr, self.device_id)
+
+
+class PythonFunctionAllocatorMemory(Memory):
+    pass
+
+
+def pointer(memory, offset=0):
+    return types.SimpleNamespace(mem=memory, ptr=memory.ptr + offset)
+
+
+def allocator_functions(machine):
+    def raw_free(address, device):
+        previous = machine.get_device()
+        machine.set_device(device)
+        machine.synchronize()
+        machine.free(address)
+        machine.set_device(previous)
+
+    def raw(size):
+        return pointer(Memory(size, lambda n, _: machine.malloc(n), raw_free, machine.get_device()))
+
+    chosen = [raw]
+
+    def get_allocator():
+        return getattr(machine.local, "allocator", None) or chosen[0]
+
+    def set_allocator(allocator=None):
+        if getattr(machine.local, "allocator", None):
+            raise ValueError("Can't change the global allocator inside `using_allocator`")
+        chosen[0] = allocator or raw
+
+    @contextlib.contextmanager
+    def using_allocator(allocator=None):
+        previous = getattr(machine.local, "allocator", None)
+        machine.local.allocator = allocator or raw
+        try:
+            yield
+        finally:
+            machine.local.allocator = previous
+
+    class PythonFunctionAllocator:
+        def __init__(self, malloc_func, free_func):
+            self.functions = malloc_func, free_func
+
+        def malloc(self, size):
+            return pointer(
+                PythonFunctionAllocatorMemory(size, *self.functions, machine.get_device())
+            )
+
+    members = get_allocator, set_allocator, using_allocator, PythonFunctionAllocator
+    return {each.__name__: each for each in members}
+
+
+def array_functions(machine, cuda):
+    def launch(function, *arrays, stream=None):
+        layouts = [(each.data.ptr, each.shape, each.dtype, each.strides) for each in arrays]
+        queue = (stream or cuda.get_current_stream()).queue
+        queue.add(lambda: function(*(machine.view(*layout) for layout in layouts)))
+
+    class ndarray:
+        def __init__(self, data, outline, base=None):
+            self.data, self.base, self._outline = data, base, outline
+            self.device = cuda.Device(data.mem.device_id)
+
+        def __getattr__(self, name):
+            if name not in ("shape", "dtype", "strides", "size", "nbytes", "flags"):
+                raise AttributeError(name)
+            return getattr(self._outline, name)
+
+        @property
+        def __cuda_array_interface__(self):
+            strides = None if self.flags.c_contiguous else self.strides
+            facts = {"shape": self.shape, "typestr": self.dtype.str, "strides": strides}
+            return facts | {"data": (self.data.ptr, False), "version": 3}
+
+        def __getitem__(self, key):
+            part = self._outline[key]
+            offset = (
+                part.ctypes.data - self._outline.ctypes.data + self.data.ptr - self.data.mem.ptr
+            )
+            return ndarray(pointer(self.data.mem, offset), part, self.base or self)
+
+        def __setitem__(self, key, source):
+            launch(np.copyto, self[key], source)
+
+        def __add__(self, number):
+            out = empty(self.shape, self.dtype)
+            launch(lambda x, y: np.add(x, number, out=y), self, out)
+            return out
+
+        def __iadd__(self, number):
+            launch(lambda x: np.add(x, number, out=x), self)
+            return self
+
+        def fill(self, value):
+            launch(lambda x: x.fill(value), self)
+
+        def copy(self, order="C"):
+            out = empty(self.shape, self.dtype)
+            launch(np.copyto, out, self)
+            return out
+
+        def get(self, order="C", out=None):
+            machine.copies.append("down")
+            out = np.empty(self.shape, self.dtype) if out is None else out
+            with self.device:
+                launch(lambda x: np.copyto(out, x), self)
+                cuda.get_current_stream().synchronize()
+            return out
+
+        def set(self, arr, stream=None):
+            assert self.flags.forc
+            assert (arr.shape, arr.dtype) == (self.shape, self.dtype)
+            machine.copies.append("up")
+            if machine.is_pinned(arr.ctypes.data):
+                source = host_view(arr.ctypes.data, arr.shape, arr.dtype, arr.strides)
+            else:
+                source = core.call_in(None, arr.copy)
+            launch(lambda x: np.copyto(x, source), self, stream=stream)
+
+    def empty(shape, dtype=float):
+        # An outline has NumPy's geometry over memory that is never read.
+        outline = host_view(2**40, np.broadcast_shapes(shape), np.dtype(dtype), None)
+        return ndarray(cuda.get_allocator()(outline.nbytes), outline)
+
+    def full(shape, fill_value, dtype=float):
+        (array := empty(shape, dtype)).fill(fill_value)
+        return array
+
+    def asarray(a):
+        staged = core.call_in(None, lambda: a.astype(a.dtype.newbyteorder("=")))
+        (array := empty(a.shape, staged.dtype)).set(staged)
+        return array
+
+    return {each.__name__: each for each in (ndarray, empty, full, asarray)}
+
+
+def make():
+    machine, cupy = Machine(), types.ModuleType("cupy")
+    runtime = types.SimpleNamespace(
+        CUDARuntimeError=CUDARuntimeError,
+        streamPerThread=2,
+        getDeviceCount=lambda: 2,
+        getDevice=machine.get_device,
+        setDevice=machine.set_device,
+        getDeviceProperties=lambda device: {
+            "name": b"Stand-in",
+            "major": 9,
+            "minor": 0,
+            "totalGlobalMem": machine.total,
+        },
+        deviceSynchronize=machine.synchronize,
+        malloc=machine.malloc,
+        free=machine.free,
+        hostRegister=machine.pin,
+        hostUnregister=machine.pinned.pop,
+    )
+    cupy.cuda = types.SimpleNamespace(
+        runtime=runtime,
+        memory=types.SimpleNamespace(
+            OutOfMemoryError=OutOfMemoryError,
+            PythonFunctionAllocatorMemory=PythonFunctionAllocatorMemory,
+        ),
+        pinned_memory=types.SimpleNamespace(is_memory_pinned=machine.is_pinned),
+        **stream_classes(machine),
+        **allocator_functions(machine),
+    )
+    pool = types.SimpleNamespace(free_all_blocks=lambda: machine.calls.update(["free_all_blocks"]))
+    vars(cupy).update(
+        array_functions(machine, cupy.cuda),
+        __version__="14.0.0",
+        get_default_memory_pool=lambda: pool,
+        machine=machine,
+    )
+    return cupy

@@ -1,0 +1,152 @@
+"""No block is reused under a stream, and what runs on several streams is ordered."""
+
+import random
+import threading
+
+import numpy as np
+import pytest
+
+import workspaces
+from workspaces import Workspace, owner
+from workspaces.feed import Repository
+from workspaces.flow import FlowController
+
+MiB = 2**20
+SIZE = 50_000
+
+
+def on_gpu(**options):
+    return Workspace("gpu", device="cuda:0", **options)
+
+
+def new_stream(cupy):
+    return cupy.cuda.Stream(non_blocking=True)
+
+
+def overwrite_free_blocks(cupy):
+    others = [cupy.full(SIZE, -1) for _ in range(40)]
+    cupy.cuda.get_current_stream().synchronize()
+    return others
+
+
+def test_one_stream_reuses_a_block_at_once(cupy):
+    with on_gpu():
+        assert len({cupy.empty(SIZE).data.ptr for _ in range(50)}) == 1
+
+
+@pytest.mark.parametrize("case", ["first", "second", "destroyed", "freed-elsewhere"])
+def test_a_block_is_not_reused_under_a_stream(cupy, stall, case):
+    reader = new_stream(cupy)
+    with on_gpu() as w:
+        if case != "first":
+            source = cupy.full(SIZE, 1)
+            cupy.cuda.get_current_stream().synchronize()
+        with reader:
+            if case == "first":
+                source = cupy.full(SIZE, 1)
+            result = cupy.empty(SIZE)
+            stall()
+            result[...] = source
+            if case != "freed-elsewhere":
+                del source
+        source = None
+        if case == "destroyed":
+            del reader
+        assert w.stats.live_bytes == result.nbytes
+        overwrite_free_blocks(cupy)
+    cupy.cuda.runtime.deviceSynchronize()
+    assert (result.get() == 1).all()
+
+
+def test_two_streams_keep_memory_flat_and_one_is_fast_again(cupy, machine):
+    with on_gpu(on_escape="raise"):
+        streams = [new_stream(cupy), cupy.cuda.Stream.null]
+        for n in range(500):
+            with streams[n % 2]:
+                cupy.empty(MiB, "u1")
+        assert machine.held() <= 6 * MiB
+        del streams
+        workspaces.trim()
+        assert len({cupy.empty(SIZE).data.ptr for _ in range(50)}) == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_random_program_on_lanes_gives_what_it_gives_serially(cupy, seed):
+    rng = random.Random(seed)
+    expected = np.arange(400.0).reshape(4, 100)
+
+    def step(target, source, number):
+        target[...] = source + number
+
+    with on_gpu(), FlowController(device="cuda:0") as flow:
+        data = cupy.asarray(expected)
+        for number in range(100):
+            target, source = (
+                (rng.randrange(4), slice(start, start + 10 * stride, stride))
+                for start, stride in [(rng.randrange(60), rng.randint(1, 4)) for _ in range(2)]
+            )
+            step(expected[target], expected[source], number)
+            target, source = data[target], data[source]
+            if number % 3:
+                flow.submit(step, target, source, number, reads=[source], writes=[target])
+            else:
+                with flow.prepare_action(target, source) as context:
+                    step(target, source, number)
+                flow.register_action(context, target, source)
+    np.testing.assert_array_equal(data.get(), expected)
+
+
+def test_lanes_have_their_own_streams_and_the_submitters_workspace(cupy):
+    barrier = threading.Barrier(2, timeout=30)
+
+    def look():
+        barrier.wait()
+        return cupy.cuda.get_current_stream().ptr, owner(cupy.empty(5)), owner(np.empty(5))
+
+    with FlowController(2, device="cuda") as flow, on_gpu(mirroring="full"):
+        futures = [flow.submit(look) for _ in range(2)]
+    streams, *owners = zip(*(future.result() for future in futures), strict=True)
+    assert len({0, *streams}) == 3
+    assert owners == [("gpu", "gpu")] * 2
+
+
+def test_a_repository_puts_arrays_on_the_gpu_without_waiting_for_the_consumer(cupy, machine):
+    queue, batch, labels = Repository(2, device="cuda:0"), np.ones(100), np.array(["a", "b"])
+    queue.put({"x": batch, "labels": labels, "n": 3})
+    first = queue.get()
+    first["x"] += 1
+    queue.put((batch[::2],))
+    batch[:] = 0
+    assert cupy.cuda.Stream.null.queue.work
+    assert (first["labels"] is labels, first["n"]) == (True, 3)
+    assert (queue.get()[0].get() == 1).all()
+    assert (first["x"].get() == 2).all()
+
+
+@pytest.mark.parametrize("mode", ["normal", "bypass"])
+def test_a_dropped_item_is_not_overwritten_under_the_consumers_kernels(cupy, stall, mode):
+    workspaces.configure(mode=mode, defaults={"on_escape": "raise"})
+    queue, results = Repository(2, device="cuda:0"), []
+
+    def produce():
+        for n in range(40):
+            queue.put(np.full(SIZE, float(n)))
+        queue.done()
+
+    threading.Thread(target=produce).start()
+    for item in queue:
+        if not results:
+            stall()
+        results.append(item + 1)
+    assert [set(each.get()) for each in results] == [{n + 1} for n in range(40)]
+
+
+def test_a_repository_copies_a_device_array_after_its_kernels(cupy):
+    queue = Repository(2, device="cuda:0")
+    with on_gpu():
+        array = cupy.full(100, 1)
+        queue.put(array, copy=True)
+        array.fill(2)
+        queue.put(array)
+    copy, same = queue.get(), queue.get()
+    assert (copy.get()[0], owner(copy), same is array) == (1, "gpu", True)

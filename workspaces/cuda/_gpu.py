@@ -1,0 +1,163 @@
+"""One GPU's memory: serving CuPy from arenas, and finding them segments within the limit."""
+
+import functools
+import gc
+import os
+import weakref
+from typing import Any
+
+from .._log import log
+from .._native import core
+from .._registry import configuration
+from .._reports import exact
+from . import _segments
+from ._driver import CudaUnavailableError, Driver
+from ._limbo import Limbo
+from ._segments import CHUNK, whole_chunks
+
+_NEEDS_SMALL = -1
+_LARGEST_STEP = 16 * 2**20
+"""Small arrays share segments up to this size. Larger ones would seldom be empty."""
+
+_gpus: dict[str, "Gpu"] = {}
+
+
+def gpu_of(device: str) -> "Gpu":
+    if (gpu := _gpus.get(device)) is None:
+        new = Gpu(device)
+        if (gpu := _gpus.setdefault(device, new)) is new:
+            _segments.chores.append(gpu.tidy)
+    if not gpu.is_usable:
+        raise CudaUnavailableError(
+            "CUDA cannot be used in a process that was forked after its first use. Start workers"
+            " with the 'spawn' or 'forkserver' method."
+        )
+    return gpu
+
+
+def choose(size: int) -> Any:
+    """Return CuPy's pointer to a block of the current workspace, or None if it has none to give."""
+    scope = core.innermost()
+    gpu: Gpu | None = getattr(scope and scope.arena, "serves", None)
+    if gpu is None or gpu.driver.current_index() != gpu.driver.index:
+        return None
+    return gpu.allocator(size)
+
+
+class Gpu:
+    def __init__(self, device: str) -> None:
+        self.name, self.driver = device, Driver(device)
+        self.limbo = Limbo(self.driver)
+        self.arenas: weakref.WeakSet[core.Arena] = weakref.WeakSet()
+        self.allocator = self.driver.allocator(self._malloc, self._free)
+        self.largest_request = core.NO_LIMIT
+        self.held = 0
+        self._pid = os.getpid()
+
+    @property
+    def is_usable(self) -> bool:
+        return os.getpid() == self._pid
+
+    def _free(self, address: int, _: int) -> None:
+        if not _segments.is_forked:
+            self.limbo.free(address)
+
+    def _malloc(self, size: int, _: int) -> int:
+        if size > self.largest_request:
+            raise self._refusal(
+                size, f"max_single_device_allocation is {exact(self.largest_request)}"
+            )
+        stream, scope = self.driver.current_stream(), core.innermost()
+        if stream is self.limbo.only:  # Then no lock is needed.
+            address = core.device_allocate(scope, size)
+            if address > 0:
+                return address
+        with _segments.lock:
+            self.limbo.admit(stream)
+            while (address := core.device_allocate(scope, size)) < 0:
+                assert scope is not None
+                self._make_room(scope.arena, size, small=address == _NEEDS_SMALL)
+        if not address:  # The scope's exit adds the figures.
+            raise self._refusal(size, "that would exceed a limit of its workspace")
+        return address
+
+    def _refusal(self, size: int, cause: str) -> MemoryError:
+        return self.driver.memory_error(f"Cannot allocate {exact(size)} on {self.name}: {cause}.")
+
+    def _make_room(self, arena: Any, size: int, *, small: bool) -> None:
+        """Do the cheapest thing that may let a request succeed, or raise."""
+        waiting = len(self.limbo)
+        self.limbo.sweep()
+        if len(self.limbo) < waiting:
+            return
+        _, usable, _, _ = core.segment_sizes(arena)
+        # The host can run far ahead of the GPU. Past twice the live bytes, it has to wait.
+        if waiting and usable >= 2 * (arena.live_bytes() + size) and self.limbo.wait_for_oldest():
+            return
+        if not small:
+            if core.readmit_segments(arena, size, 4 * size) or arena.pay_debt():
+                return
+            # They are too small for this request. Within the capacity, they may suit the next.
+            if usable + size > arena.expected_bytes(size):
+                core.drop_empty_segments(arena)
+        least = whole_chunks(size)
+        wanted = least if small else max(least, whole_chunks(min(usable / 8, _LARGEST_STEP)))
+        cause = self.supply(arena, wanted, small=small)
+        if cause and wanted > least:
+            cause = self.supply(arena, least, small=small)
+        if cause and not self._squeeze(arena) and (cause := self.supply(arena, least, small=small)):
+            error = self._refusal(size, cause)
+            log.warning("Workspace %r: %s", arena.id, error)
+            raise error
+
+    def _squeeze(self, arena: Any) -> bool:
+        """Give back all that can be. Return whether the arena itself may have more room now."""
+        before = arena.live_bytes(), len(self.limbo)
+        gc.collect()
+        self.limbo.flush()
+        readmitted = core.readmit_segments(arena, 0, core.NO_LIMIT)
+        for each in list(self.arenas):
+            if hasattr(each, "serves"):
+                core.Arena.trim(each)
+        self.driver.empty_cupy_pool()
+        return readmitted or (arena.live_bytes(), 0) < before
+
+    def supply(self, arena: core.Arena, size: int, *, small: bool, keep: bool = False) -> str:
+        """Add a segment to an arena. Return why that cannot be done, or nothing."""
+        _segments.collect()
+        # CUDA promises an alignment of 256 bytes only, though large blocks tend to have ours.
+        for taken in (size, size + CHUNK):
+            if (limit := self._limit()) is not None and self.held + taken > limit:
+                return (
+                    f"device_memory_limit is {exact(limit)}, and workspaces hold"
+                    f" {exact(self.held)} there"
+                )
+            if (address := self.driver.malloc(taken)) is None:
+                return f"the GPU has no room, and workspaces hold {exact(self.held)} of it"
+            if (base := whole_chunks(address)) + size <= address + taken:
+                break
+            self.driver.free(address)
+        assert address is not None
+        self.held += taken
+        _segments.hold(base, functools.partial(self._release, address, taken))
+        if code := core.add_segment(arena, base, size, small, keep):
+            _segments.collect()
+            _segments.let_go(base)
+            return f"its records cannot be made ({os.strerror(code)})"
+        return ""
+
+    def _release(self, address: int, size: int) -> None:
+        self.held -= size
+        self.driver.synchronize()  # Kernels may still be queued on its freed blocks.
+        self.driver.free(address)
+
+    def _limit(self) -> int | None:
+        limit = configuration().device_memory_limit
+        if isinstance(limit, str):
+            return int(self.driver.total_memory() * float(limit.removesuffix("%")) / 100)
+        return limit
+
+    def tidy(self) -> None:
+        self.limbo.sweep()
+        for arena in list(self.arenas):
+            core.shun_segments(arena)

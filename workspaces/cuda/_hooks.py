@@ -1,0 +1,41 @@
+"""What the core asks of this package, which it loads only once a device is in play."""
+
+from typing import Any
+
+from .._arena import Arena
+from .._native import core
+from .._workspace import outside
+from ..config import Mirroring, WorkspaceConfiguration
+from ._arenas import DeviceArena, PinnedArena
+from ._gpu import gpu_of
+from ._transfers import duplicate
+
+
+def arena_class(config: WorkspaceConfiguration) -> type[Arena]:
+    return PinnedArena if config.mirroring is Mirroring.HOST_ONLY else DeviceArena
+
+
+def owner_key(array: Any) -> int:
+    return core.describe_address(array.data.mem.ptr)[0]
+
+
+def exempt(array: Any) -> None:
+    if owner_key(array) and (block := gpu_of(f"cuda:{array.device.id}").driver.block_of(array)):
+        core.device_exempt(block)
+
+
+def copy_in(scope: core.Scope | None, array: Any) -> Any:
+    """Copy into a scope's device arena, or else into CuPy's own memory on the array's GPU."""
+    arena = scope and scope.arena
+    if scope is None or not isinstance(arena, DeviceArena) or not (branch := scope.branch()):
+        with outside():
+            return duplicate(gpu_of(f"cuda:{array.device.id}").driver, array)
+    failure = None
+    try:
+        return duplicate(arena.serves.driver, array)
+    except BaseException as error:
+        failure = error
+        raise
+    finally:
+        branch.close(failure)
+        del failure

@@ -1,0 +1,86 @@
+"""One value, on the host and on a GPU."""
+
+import threading
+from typing import Any
+
+import numpy as np
+
+from .._errors import WorkspaceError
+from .._nests import Array, is_device_array
+from ._driver import Driver, Stream, current_device
+from ._transfers import download, fits_device, upload
+
+
+class MirrorError(WorkspaceError, TypeError):
+    """Something was given that cannot be on both sides."""
+
+
+class Mirrored:
+    """Holds a NumPy or CuPy array as one side, and makes the other when it is first asked for.
+
+    A side is copied only when the other has been written since. So say ``write=True`` whenever you
+    will change a side, and ask again after the other may have changed.
+    """
+
+    def __init__(self, array: Any) -> None:
+        self._host: Array | None = None
+        self._device: Any = None
+        if is_device_array(array):
+            self._driver, self._device = Driver(f"cuda:{array.device.id}"), array
+        elif isinstance(array, np.ndarray) and fits_device(array):
+            self._driver = Driver(current_device())
+            as_is = array.flags.writeable and array.dtype.isnative
+            self._host = np.asarray(array if as_is else array.astype(array.dtype.newbyteorder("=")))
+        else:
+            of = f" of {array.dtype}" if isinstance(array, np.ndarray) else ""
+            raise MirrorError(
+                f"Mirrored takes a numeric NumPy or CuPy array, not a {type(array).__name__}{of}."
+            )
+        self._host_is_current = self._host is not None
+        self._device_is_current = not self._host_is_current
+        self._streams: set[Stream] = set()  # Those that may be using the device side.
+        if self._device_is_current:
+            self._streams.add(self._driver.current_stream())
+        self._lock = threading.RLock()
+
+    def host(self, write: bool = False) -> Array:
+        """Return the value as a NumPy array, which is read-only unless ``write`` is true."""
+        with self._lock:
+            if not self._host_is_current:
+                self._wait_for_device()
+                self._host = download(self._driver, self._device, self._host)
+                self._host_is_current = True
+            assert self._host is not None
+            if write:
+                self._device_is_current = False
+                return self._host
+            view = self._host.view()
+        view.flags.writeable = False
+        return view
+
+    def device(self, write: bool = False) -> Any:
+        """Return the value as a CuPy array, for use on the current stream."""
+        with self._lock:
+            stream = self._driver.current_stream()
+            if not self._device_is_current:
+                assert self._host is not None
+                self._wait_for_device()
+                self._device = upload(self._driver, self._host, self._device)
+                self._device_is_current = True
+            elif (write or not self._host_is_current) and self._streams - {stream}:
+                self._wait_for_device()
+            if write:
+                self._host_is_current = False
+            self._streams.add(stream)
+            return self._device
+
+    def _wait_for_device(self) -> None:
+        with self._driver.active():
+            while self._streams:
+                self._streams.pop().synchronize()
+
+    def __repr__(self) -> str:
+        array = self._device if self._host is None else self._host
+        sides = ["host"] * self._host_is_current
+        sides += [f"cuda:{self._driver.index}"] * self._device_is_current
+        return f"<Mirrored {array.dtype}{list(array.shape)}, current on {' and '.join(sides)}>"

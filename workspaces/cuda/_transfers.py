@@ -1,0 +1,77 @@
+"""Copies between the host and a GPU. Each has finished when it returns."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from .._nests import Array
+from .._registry import configuration
+from .._tracker import Direction, PerformanceTracker
+from ._driver import Driver
+
+
+def fits_device(array: Array) -> bool:
+    """Whether CuPy can hold all that this array does."""
+    return array.dtype.kind in "biufc" and array.dtype.char not in "gG" and not np.ma.isMA(array)
+
+
+@contextlib.contextmanager
+def timed(driver: Driver, size: int, direction: Direction) -> Iterator[None]:
+    """Make the GPU current, and under ``profiling`` count the block as one copy."""
+    with driver.active():
+        if not configuration().profiling:
+            yield
+            return
+        stream = driver.current_stream()
+        stream.synchronize()  # The work queued before it is not the copy's.
+        start = time.perf_counter_ns()
+        yield
+        stream.synchronize()
+        elapsed = max(time.perf_counter_ns() - start, 1)
+    PerformanceTracker.instance().add_memory_transaction(driver.index, elapsed, size, direction)
+
+
+def upload(driver: Driver, source: Array, target: Any = None) -> Any:
+    """Copy into ``target``, or into a new device array. Return that."""
+    with timed(driver, source.nbytes, Direction.HOST_TO_DEVICE):
+        if target is None:
+            target = driver.cupy.asarray(source)
+        elif _is_dense(target):
+            target.set(source)
+        else:
+            target[...] = driver.cupy.asarray(source)
+        driver.current_stream().synchronize()
+    return target
+
+
+def download(driver: Driver, source: Any, target: Array | None = None) -> Array:
+    """Copy into ``target``, or into a new NumPy array. Return that."""
+    with timed(driver, source.nbytes, Direction.DEVICE_TO_HOST):
+        if target is None:
+            target = source.get(order="A")
+        elif _is_dense(target):
+            source.get(out=target)
+        else:
+            target[...] = source.get()
+    assert target is not None
+    return target
+
+
+def duplicate(driver: Driver, source: Any) -> Any:
+    """Return a copy on this GPU of an array on any. Within one GPU it is only queued."""
+    if source.device.id != driver.index:
+        with source.device:  # CuPy copies only dense arrays across, and orders nothing.
+            source = source if _is_dense(source) else source.copy()
+            source.device.synchronize()
+    with timed(driver, source.nbytes, Direction.DEVICE_TO_DEVICE):
+        copy = source.copy(order="K")
+        if source.device.id != driver.index:
+            driver.current_stream().synchronize()
+    return copy
+
+
+def _is_dense(array: Any) -> bool:
+    return bool(array.flags.c_contiguous or array.flags.f_contiguous)
