@@ -7,6 +7,7 @@ half-done work and Python sees no second thread.
 
 import contextlib
 import contextvars
+import functools
 import math
 import os
 import queue
@@ -38,12 +39,14 @@ class Tended(Protocol):
 lock = threading.RLock()
 """Guards the state here and in the registry. Finalizers and signal handlers can re-enter."""
 
-_turn = threading.RLock()  # Held to start or stop the thread, which itself never waits for it.
+_turn = threading.RLock()
+"""Held to start or stop the thread. Its holder takes no ``lock``, whose holder may want it."""
+
 _arenas: dict[Tended, tuple[int, float]] = {}  # Each one's cycles, and since when they stand so.
 _standing: dict[core.Scope, None] = {}
 _thread: "Deallocator | None" = None
 _last: "Deallocator | None" = None
-_forks = 0
+_forks: list[None] = []  # An item for each that is under way.
 _pressure = 0.0
 _memory_limit: int | None = None
 
@@ -85,39 +88,49 @@ def nudge() -> None:
         running.alarm.put(None)
     if running is not None or _forks or sys.is_finalizing():
         return
-    with _turn:
-        with lock:
+    thread = None
+    try:
+        with _turn:
             if _thread is not None or _forks or not _arenas:
                 return
             _thread = thread = Deallocator()
-        try:
             # An empty context, since a thread may inherit one, and keep its scopes alive.
             contextvars.Context().run(thread.start)
             _last = thread
-        except BaseException as error:
+    except BaseException as error:
+        if _thread is thread:
             _thread = None
-            if not isinstance(error, RuntimeError):
-                raise
-            log.debug("No deallocator (%s), so pages go back at each scope's exit.", error)
-            _set_pressure(_UNTENDED)
+        if not isinstance(error, RuntimeError):
+            raise
+        log.debug("No deallocator (%s), so pages go back at each scope's exit.", error)
+        _set_pressure(_UNTENDED)
 
 
-def before_fork() -> None:
-    global _thread, _forks
-    with lock:
-        _forks += 1
+def guard_forks() -> None:
+    """Stop the thread and hold ``lock`` across each fork. The child must call ``restart``.
+
+    An interrupt that comes during a fork ends the first hook written in Python. So what has to
+    balance is left to built-ins, and ``nudge`` gets a second chance. Hooks run before a fork in
+    the reverse of this order.
+    """
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
+    os.register_at_fork(before=_stop, after_in_parent=_forks.pop)
+    os.register_at_fork(before=functools.partial(_forks.append, None), after_in_parent=nudge)
+    os.register_at_fork(after_in_parent=nudge)
+
+
+def _stop() -> None:
+    global _thread
     with _turn:
         thread, _thread = _last, None
     if thread is not None and thread is not threading.current_thread():
         thread.finish()
-    lock.acquire()
 
 
-def after_fork(*, child: bool) -> None:
-    global _forks, _turn, _last
-    if child:
-        _turn, _forks, _last = threading.RLock(), 1, None
-    _forks -= 1
+def restart() -> None:
+    global _turn, _thread, _last
+    _turn, _thread, _last = threading.RLock(), None, None
+    _forks.clear()
     lock.release()
     nudge()
 

@@ -179,6 +179,7 @@ def _arena_of(tenant: Tenant, record: Record) -> tuple[Arena | None, bool]:
 
 def _detach(tenant: Tenant, record: Record) -> Arena | None:
     with lock:
+        record.ledger.forget_recent()
         record.tenants.pop(tenant, None)
         return tenant.arenas.pop(record, None)
 
@@ -362,11 +363,8 @@ def configuration() -> Configuration:
 
 @functools.cache
 def _guard_forks() -> None:
-    os.register_at_fork(
-        before=_deallocator.before_fork,
-        after_in_parent=functools.partial(_deallocator.after_fork, child=False),
-        after_in_child=_in_child,
-    )
+    _deallocator.guard_forks()
+    os.register_at_fork(after_in_child=_in_child)
 
 
 def _in_child() -> None:
@@ -380,4 +378,4 @@ def _in_child() -> None:
         for arena in all_arenas():
             arena.trim()
     finally:
-        _deallocator.after_fork(child=True)
+        _deallocator.restart()

@@ -41,6 +41,8 @@ class Ledger:
     """A workspace's live bytes over all its arenas. ``owner_key`` returns its key."""
 
     def __new__(cls, key: int, /) -> Self: ...
+    def forget_recent(self) -> None:
+        """Have the next entry ask `_target` for its arena."""
     def set_limit(self, limit: int, limited: bool, /) -> None:
         """``limited`` says whether the survivors of retired arenas count towards any limit."""
 

@@ -10,6 +10,12 @@ void free_instance(PyObject *self)
     Py_DECREF((PyObject *)type);
 }
 
+void *no_room_for_records(void)
+{
+    PyErr_SetString(PyExc_MemoryError, "The system has no memory for a workspace's own records.");
+    return NULL;
+}
+
 PyObject *breach_to_python(Breach b)
 {
     if (b.outcome == OUTCOME_NONE)
@@ -25,7 +31,7 @@ static PyObject *ledger_object_new(PyTypeObject *type, PyObject *arguments, PyOb
     LedgerObject *self = PyArg_ParseTuple(arguments, "K", &key) ? (LedgerObject *)PyType_GenericAlloc(type, 0) : NULL;
     if (self && !(self->ledger = ledger_new(key))) {
         Py_DECREF((PyObject *)self);
-        return PyErr_NoMemory();
+        return no_room_for_records();
     }
     return (PyObject *)self;
 }
@@ -50,6 +56,18 @@ static PyObject *ledger_set_limit(PyObject *self, PyObject *arguments)
     Py_RETURN_NONE;
 }
 
+static PyObject *ledger_forget_recent(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    Py_CLEAR(((LedgerObject *)self)->recent);
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef ledger_methods[] = {
+    {"set_limit", ledger_set_limit, METH_VARARGS, NULL},
+    {"forget_recent", ledger_forget_recent, METH_NOARGS, NULL},
+    {0},
+};
+
 static PyType_Spec ledger_spec = {
     .name = "workspaces._native._core.Ledger",
     .basicsize = sizeof(LedgerObject),
@@ -57,7 +75,7 @@ static PyType_Spec ledger_spec = {
     .slots = (PyType_Slot[]){
         {Py_tp_new, ledger_object_new},
         {Py_tp_dealloc, ledger_dealloc},
-        {Py_tp_methods, (PyMethodDef[]){{"set_limit", ledger_set_limit, METH_VARARGS, NULL}, {0}}},
+        {Py_tp_methods, ledger_methods},
         {0}},
 };
 
@@ -91,7 +109,7 @@ static int arena_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED
     }
     self->on_device = placement.backing == &device_backing;
     if (!(self->arena = arena_open(ledger->ledger, placement))) {
-        PyErr_NoMemory();
+        no_room_for_records();
         return -1;
     }
     return 0;

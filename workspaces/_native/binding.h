@@ -37,6 +37,8 @@ typedef struct {
 
 extern PyTypeObject *arena_type, *ledger_type;
 void free_instance(PyObject *self);
+/* Raise MemoryError, and return NULL. */
+void *no_room_for_records(void);
 int add_arena_types(PyObject *module);
 /* One use less. May retire the arena, and drop the GIL for that. */
 void arena_object_done(ArenaObject *self);

@@ -356,6 +356,11 @@ static inline void give(Arena *arena, const Block *block)
 
 static __attribute__((noinline)) void free_slowly(Arena *arena, Segment *segment, uint64_t address)
 {
+    if (segment->seal == SEAL_LENT && arena->eager) { /* no tick may come to see the child gone */
+        fork_reclaim(arena);
+        EACH_PAGED_SEGMENT(each, arena)
+            release_span(each, PICK_CACHED, segment_span(each));
+    }
     Block block = find(segment, address);
     books_charge(&arena->books, block.tag, block.size, -1);
     give(arena, &block);
@@ -437,6 +442,7 @@ static bool resize_in_place(Arena *arena, const Block *block, uint64_t size)
     pages_advise_huge(block->address + round_down(kept, CHUNK),
                       segment->mapping.size - round_down(kept, CHUNK), false);
     segment->backing->release(&segment->mapping, block->address + kept, segment->mapping.size - kept);
+    segment_account(segment, (int64_t)(kept - segment->counts.resident), 0, 0);
     return true;
 }
 

@@ -149,7 +149,7 @@ void books_grow(Books *books)
         return;
     double wanted = (double)books_within(books) * (1 + books->rules.overallocation);
     uint64_t capacity = wanted < 0x1p62 ? (uint64_t)wanted : (uint64_t)1 << 62;
-    books->capacity = capacity < books->rules.max_size ? capacity : books->rules.max_size;
+    PUT(books->capacity, capacity < books->rules.max_size ? capacity : books->rules.max_size);
 }
 
 /* The first limit that live bytes are past, now that `request` has been charged. */
@@ -200,9 +200,20 @@ bool books_admit_slowly(Books *books, Tag *tag, uint64_t size)
     return breach.outcome != OUTCOME_REFUSED;
 }
 
+static Cycle *newest_open(Books *books)
+{
+    Cycle *newest = NULL;
+    for (Cycle *cycle = books->table; cycle <= books->table + books->mask; cycle++)
+        if (cycle->stamp && cycle->scopes && (!newest || cycle->stamp > newest->stamp))
+            newest = cycle;
+    return newest;
+}
+
 void books_note(Books *books, Tag tag, Breach breach)
 {
     Cycle *cycle = books_cycle(books, tag.stamp);
+    if (!cycle || !cycle->scopes) /* a survivor is being resized, and realloc cannot ask by whom */
+        cycle = newest_open(books);
     if (cycle && breach.outcome >= cycle->breach.outcome)
         cycle->breach = breach;
 }

@@ -15,6 +15,10 @@
 /* NumPy mishandles the refusal of some of its tiny buffers, so less than this is always served. */
 #define ALWAYS_SERVED 4096
 
+/* For a field that parking reads while a realloc may be changing it; either value will do. */
+#define GLIMPSE(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
+#define PUT(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELAXED)
+
 /* What each live array carries, outside its memory. */
 typedef struct {
     uint64_t stamp : 47;   /* its cycle's */
@@ -140,13 +144,14 @@ static inline void books_charge(Books *books, Tag tag, uint64_t size, int sign)
         counts[1] = tag.standing ? NULL : cycle ? &cycle->live : &books->escaped;
         counts[2] = cycle && tag.exempt ? &cycle->exempt : NULL;
         books->spilled += tag.spilled ? bytes : 0;
-        books->external += tag.external ? bytes : 0;
+        if (tag.external)
+            PUT(books->external, books->external + bytes);
     }
 #pragma GCC unroll 3
     for (int i = 0; i < 3; i++)
         if (counts[i]) {
             counts[i]->arrays += arrays;
-            counts[i]->bytes += bytes;
+            PUT(counts[i]->bytes, counts[i]->bytes + bytes);
         }
 }
 
@@ -191,9 +196,9 @@ static inline void books_confirm(Books *books, Tag tag)
         books_grow(books);
     uint64_t live = books_live(books);
     if (live > books->recent_peak) {
-        books->recent_peak = live;
-        if (books->recent_peak > books->peak)
-            books->peak = books->recent_peak;
+        PUT(books->recent_peak, live);
+        if (live > books->peak)
+            books->peak = live;
     }
 }
 

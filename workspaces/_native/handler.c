@@ -116,7 +116,7 @@ Lane *lane_take(Scope *scope)
         idle_lanes = lane->next;
     } else {
         if (!(lane = aligned_alloc(GRAIN, round_up(sizeof *lane, GRAIN))))
-            return (Lane *)PyErr_NoMemory();
+            return no_room_for_records();
         lane->handler = (PyDataMem_Handler){
             "workspaces", 1, {lane, on_malloc, on_calloc, on_realloc, on_free}};
         if (!(lane->capsule = PyCapsule_New(&lane->handler, "mem_handler", NULL))) {

@@ -14,10 +14,6 @@
 
 #include "slabs.h"
 
-/* A field that a realloc may be changing; then either value will do. */
-#define GLIMPSE(field) __atomic_load_n(&(field), __ATOMIC_RELAXED)
-#define PUT(field, value) __atomic_store_n(&(field), value, __ATOMIC_RELAXED)
-
 static inline bool same_tag(Tag a, Tag b) { return !memcmp(&a, &b, sizeof a); }
 
 static inline Bay *bay_for(Arena *arena, uint64_t size)

@@ -126,7 +126,7 @@ static void set_arena(Scope *scope, ArenaObject *arena)
 static int join_arena(Scope *scope, ArenaObject *arena, Tag tag, bool *untended)
 {
     if (!arena_enter(arena->arena, &tag, scope->standing, untended)) {
-        PyErr_NoMemory();
+        no_room_for_records();
         return -1;
     }
     arena->uses++;
@@ -301,6 +301,8 @@ static Scope *scope_to_close(const Door *door)
 static Scope *own_bottom(void)
 {
     Scope *bottom = top();
+    while (bottom && !bottom->open) /* it may be all that keeps another context's lane alive */
+        bottom = bottom->parent;
     for (; bottom; bottom = bottom->parent) {
         skip_closed_parents(bottom);
         if (!bottom->parent)

@@ -201,14 +201,33 @@ static void demote(Segment *segment, uint64_t from, uint64_t to, uint64_t step)
     }
 }
 
+/* These records are unused. A page of them may have been emptied by many little runs, so the
+ * unused ones nearby go too, as far as the pages of those that a slab's end may have cleared. */
+static void drop_records(const Segment *segment, Range *from, Range *to)
+{
+    uint64_t page = (uint64_t)1 << pages_shift(), margin = (SLAB_SIZE / RANGE_MIN + 1) * sizeof(Range);
+    uint64_t low = round_down((uint64_t)from - margin, page), high = round_up((uint64_t)to + margin, page);
+    Range *end = segment_record(segment, segment->mapping.base + segment->mapping.size);
+    while (from > segment->table && (uint64_t)from > low && from[-1].state == RANGE_UNUSED)
+        from--;
+    while (to < end && (uint64_t)to < high && to->state == RANGE_UNUSED)
+        to++;
+    pages_drop_records(from, to);
+}
+
 void space_cool(Segment *segment, Span run)
 {
+    Range *unused = segment_record(segment, run.from) + 1;
     if (segment->space == SPACE_SMALL) {
         demote(segment, round_up(run.from, SLAB_SIZE), run.to, SLAB_SIZE);
-        return;
+        for (uint64_t address = round_up(run.from + 1, SLAB_SIZE); address < run.to; address += SLAB_SIZE)
+            if (segment_record(segment, address)->state != RANGE_UNUSED) {
+                drop_records(segment, unused, segment_record(segment, address));
+                unused = segment_record(segment, address) + 1;
+            }
+    } else { /* a run lies within one range, so no record starts further in */
+        uint64_t lead = smaller(segment_page(segment), run.from - segment->mapping.base);
+        demote(segment, run.from - lead, run.from + RANGE_MIN, RANGE_MIN);
     }
-    /* In large space a run lies within one range, so no record starts further in. */
-    uint64_t lead = smaller(segment_page(segment), run.from - segment->mapping.base);
-    demote(segment, run.from - lead, run.from + RANGE_MIN, RANGE_MIN);
-    pages_drop_records(segment_record(segment, run.from) + 1, segment_record(segment, run.to));
+    drop_records(segment, unused, segment_record(segment, run.to));
 }

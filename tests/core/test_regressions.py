@@ -1,0 +1,141 @@
+"""Faults that were found once, each in the smallest program that showed it."""
+
+import contextvars
+
+import numpy as np
+import pytest
+
+import workspaces
+from workspaces import Workspace, owner
+from workspaces._native import core
+
+
+def test_an_interrupt_during_a_fork_leaves_no_lock_held_and_the_deallocator_running(python):
+    python("""
+        import _thread
+        swallowed = []
+        sys.unraisablehook = lambda details: swallowed.append(details.exc_type)
+        os.register_at_fork(after_in_parent=_thread.interrupt_main)
+        with Workspace("a", aggressiveness="urgent"):
+            np.ones(MiB)
+            if not os.fork():
+                os._exit(0)
+            os.wait()
+            other = threading.Thread(target=Workspace("b")(np.ones), args=[1], daemon=True)
+            other.start()
+            eventually(lambda: not other.is_alive() and core.held_bytes() < MiB, 10)
+        assert swallowed == [KeyboardInterrupt]
+    """)
+
+
+def test_an_interrupt_while_the_deallocator_starts_does_not_keep_it_from_starting_later(python):
+    python("""
+        def interrupt(frame, event, argument):
+            global countdown
+            if event in ("call", "return", "c_return") and frame.f_code.co_name == "nudge":
+                countdown -= 1
+                if countdown < 0:
+                    raise KeyboardInterrupt
+
+        for moment in range(100):
+            workspace, countdown = Workspace("a", aggressiveness="urgent"), moment
+            sys.setprofile(interrupt)
+            try:
+                with workspace:
+                    sys.setprofile(None)
+                    break
+            except KeyboardInterrupt:
+                with workspace:
+                    np.ones(MiB)
+            eventually(lambda: not core.held_bytes(), 10)
+            workspace.destroy()
+            eventually(lambda: threading.active_count() == 1)
+        assert moment > 2
+    """)
+
+
+def test_a_finalizer_may_enter_a_workspace_while_another_thread_starts_the_deallocator(python):
+    python("""
+        import faulthandler
+        faulthandler.dump_traceback_later(20, exit=True)
+        with _deallocator.lock:  # As when the collector runs inside the registry.
+            threading.Thread(target=_deallocator.nudge).start()
+            time.sleep(0.1)
+            with Workspace("a"):
+                assert owner(np.ones(1)) == "a"
+    """)
+
+
+def test_install_does_not_hand_an_earlier_context_to_another_workspace():
+    with Workspace("outer"):
+        with Workspace("inner"):
+            pass
+        earlier = contextvars.copy_context()
+    workspaces.install("installed")
+    assert owner(earlier.run(np.ones, 1)) is None
+
+
+def test_a_destroy_that_is_interrupted_leaves_no_hidden_arena_in_use(monkeypatch):
+    def interrupt(*args):
+        raise KeyboardInterrupt
+
+    workspace = Workspace("a")
+    with workspace:
+        pass
+    with monkeypatch.context() as patch:
+        patch.setattr(workspaces._registry, "_retire", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            workspace.destroy()
+    with workspace:
+        array = np.ones(100)
+    assert workspace.stats.live_bytes == array.nbytes
+
+
+@pytest.mark.parametrize("size", [4000, 65536])
+def test_arrays_that_die_one_by_one_take_their_records_with_them(python, size):
+    python(f"""
+        import re
+        with Workspace("a"):
+            arrays = [np.empty({size}, np.uint8) for _ in range(500 * MiB // {size})]
+        destroy_all()
+        arrays = arrays[:: len(arrays) // 16]
+        with open("/proc/self/smaps") as file:  # Ours are unreserved and not huge.
+            mappings = re.findall(r"^Rss: +(\\d+) kB.*?^VmFlags:(.*?)$", file.read(), re.M | re.S)
+        kib = sum(int(rss) for rss, flags in mappings if " nr" in flags and " nh" in flags)
+        assert kib < 1024, kib
+    """)
+
+
+def test_a_file_arena_takes_back_what_a_child_held_without_being_entered_again(python):
+    python("""
+        with Workspace("a", location="file", directory="."):
+            survivor, others = np.ones(MiB, np.uint8), np.ones(40 * MiB, np.uint8)
+        destroy_all()
+        if not os.fork():
+            os._exit(0)
+        os.wait()
+        del others
+        assert core.held_bytes() <= 4 * MiB
+        assert survivor.all()
+    """)
+
+
+def test_a_shrunken_array_of_sparse_zeros_counts_for_its_new_size():
+    with Workspace("a"):
+        np.zeros(2**26, np.uint8)
+        zeros = np.zeros(2**26, np.uint8)
+        zeros[:5000] = 1
+        zeros.resize(5000, refcheck=False)
+        held = core.held_bytes()
+        del zeros
+        assert held - core.held_bytes() < 2**20
+
+
+@pytest.mark.parametrize("on_limit", ["refuse", "raise_at_exit"])
+def test_resizing_a_survivor_past_the_limit_is_reported(on_limit):
+    workspace = Workspace("a", memory_limit="1 MiB", on_limit=on_limit)
+    with workspace:
+        survivor = np.ones(10)
+    with pytest.raises(MemoryError, match="its memory_limit is 1 MiB"), workspace:
+        survivor.resize(2**20, refcheck=False)
+    assert survivor[:10].all()
