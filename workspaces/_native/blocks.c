@@ -310,7 +310,7 @@ static bool sample_is_sparse(Arena *arena, const Block *block)
     uint64_t page = segment_page(block->segment), present = 0;
     for (uint64_t i = 0; i < DENSITY_PROBES; i++) {
         uint64_t address = block->address + block->size / (2 * DENSITY_PROBES) * (2 * i + 1);
-        present += pages_in_core(round_down(address, page), page) != 0;
+        present += !pages_seem_absent(round_down(address, page), page);
     }
     bool sparse = present <= DENSITY_PROBES / 2;
     arena->sparse = sparse ? arena->sparse | size_bit(block->size) : arena->sparse & ~size_bit(block->size);

@@ -99,7 +99,7 @@ static const char *check_segment(const Segment *segment, Tally *tally)
         REQUIRE(is_all(segment, PICK_RESIDENT, run) && (run.from | run.to) % CHUNK == 0);
     if (segment->backing == &ram_backing && !segment->seal)
         for (Span rest = segment_span(segment), run; segment_next_run(segment, PICK_ABSENT, &rest, &run);)
-            REQUIRE(!pages_in_core(run.from, run.to - run.from));
+            REQUIRE(pages_seem_absent(run.from, run.to - run.from));
     tally->pages.resident += counts->resident;
     tally->pages.cached += counts->cached;
     tally->pages.spare += counts->spare;

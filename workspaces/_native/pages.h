@@ -1,4 +1,5 @@
-/* Every system call on memory, and the backings that supply segments.
+/* Every system call on memory, and the backings that supply segments. What differs between
+ * systems is behind pages_system.h.
  *
  * A function that returns int gives 0 or an errno value.
  */
@@ -39,7 +40,7 @@ typedef struct Backing {
     int (*map)(Mapping *mapping, uint64_t size, uint64_t needed, const char *directory);
     /* Secure pages before their first use, so that touching them cannot fail. May be NULL. */
     int (*commit)(Mapping *mapping, uint64_t address, uint64_t size);
-    /* Commit pages and make them resident. */
+    /* Commit pages that hold no array, and make them resident. */
     int (*populate)(Mapping *mapping, uint64_t address, uint64_t size);
     /* Give pages back. After success they read as zero. */
     int (*release)(Mapping *mapping, uint64_t address, uint64_t size);
@@ -72,13 +73,15 @@ int pages_map_lone(Mapping *mapping, uint64_t size);
 /* Applies to the whole pages within the range. */
 int pages_advise_huge(uint64_t address, uint64_t size, bool huge);
 
-/* How much of a page-aligned range is really in RAM. */
+/* Long enough for a thread that waits on a lock to take it. */
+void pages_pause(void);
+
+/* How much of a page-aligned range is really in RAM. All, on a system that cannot tell. */
 uint64_t pages_in_core(uint64_t address, uint64_t size);
+/* Whether none of it is. True, on a system that cannot tell. */
+bool pages_seem_absent(uint64_t address, uint64_t size);
 
 /* Ask the C library to give back the free pages of its own heap. */
 void pages_trim_heap(void);
-
-/* Long enough for a thread that waits on a lock to take it. */
-void pages_pause(void);
 
 #endif

@@ -1,39 +1,39 @@
 /* The file and shared backings: each mapping is one unnamed, sparse file, on a disk or in RAM. */
-#include "pages.h"
+#include "pages_system.h"
 
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/file.h>
-#include <sys/mman.h>
 #include <unistd.h>
 
 /* The page cache may hold a file in pieces of up to a chunk, and a write to one can need disk
  * space for all of it. A hole next to an array could thus be a bus error on a full disk. */
 static unsigned file_page_shift(void) { return CHUNK_SHIFT; }
 
+/* In RAM if the directory is NULL. */
 static int open_unnamed(const char *directory)
 {
-    int file = open(directory, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
-    if (file >= 0 || (errno != EOPNOTSUPP && errno != EISDIR))
+    int file = system_open_nameless(directory);
+    if (file >= 0 || !directory || errno != ENOTSUP)
         return file;
     char path[PATH_MAX];
     if (snprintf(path, sizeof path, "%s/.workspace-XXXXXX", directory) >= (int)sizeof path) {
         errno = ENAMETOOLONG;
         return -1;
     }
-    file = mkostemp(path, O_CLOEXEC);
-    if (file >= 0)
+    file = mkstemp(path);
+    if (file >= 0) {
         unlink(path);
+        fcntl(file, F_SETFD, FD_CLOEXEC);
+    }
     return file;
 }
 
 static int map_over(Mapping *mapping, int file, int flags)
 {
-    void *at = mmap((void *)mapping->base, mapping->size, PROT_READ | PROT_WRITE,
-                    flags | MAP_FIXED, file, 0);
+    void *at = mmap((void *)mapping->base, mapping->size, READ_WRITE, flags | MAP_FIXED, file, 0);
     return at == MAP_FAILED ? errno : 0;
 }
 
@@ -44,13 +44,12 @@ static void file_unmap(Mapping *mapping)
         close(mapping->file);
 }
 
-/* In RAM if the directory is NULL. Such a file is no part of /dev/shm, nor bound by its size. */
 static int map_new_file(Mapping *mapping, uint64_t size, uint64_t needed, const char *directory)
 {
     int error = ram_backing.map(mapping, size, needed, NULL);
     if (error)
         return error;
-    mapping->file = directory ? open_unnamed(directory) : memfd_create("workspaces", MFD_CLOEXEC);
+    mapping->file = open_unnamed(directory);
     if (mapping->file < 0 || ftruncate(mapping->file, (off_t)size))
         error = errno;
     else
@@ -74,36 +73,19 @@ static int shared_map(Mapping *mapping, uint64_t size, uint64_t needed, const ch
 
 static int file_release(Mapping *mapping, uint64_t address, uint64_t size)
 {
-    while (fallocate(mapping->file, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE,
-                     (off_t)(address - mapping->base), (off_t)size))
-        if (errno != EINTR)
-            return errno;
-    return 0;
+    return system_file_clear(mapping->file, address - mapping->base, size);
 }
 
 static int file_commit(Mapping *mapping, uint64_t address, uint64_t size)
 {
-    int error;
-    do
-        error = posix_fallocate(mapping->file, (off_t)(address - mapping->base), (off_t)size);
-    while (error == EINTR);
-    if (error)
-        file_release(mapping, address, size); /* a failure can leave the disk filled */
-    return error;
+    return system_file_reserve(mapping->file, address - mapping->base, size);
 }
 
 static void file_zero(uint64_t address, uint64_t size) { ram_backing.zero(address, size); }
 
-/* How the parent learns that its children are done with a file: each child maps it through a
- * description of its own that holds a shared lock. The mapping keeps that description, and so
- * the lock, until the child and its own children have unmapped it, exited or called exec, even
- * if they close every descriptor. */
 static void file_before_fork(Mapping *mapping)
 {
-    char path[32];
-    snprintf(path, sizeof path, "/proc/self/fd/%d", mapping->file);
-    mapping->child_file = open(path, O_RDONLY | O_CLOEXEC);
-    if (mapping->child_file < 0 || flock(mapping->child_file, LOCK_SH | LOCK_NB))
+    if ((mapping->child_file = system_lend(mapping->file)) < 0)
         mapping->child_unknown = true;
 }
 
@@ -118,7 +100,7 @@ static const Backing *file_in_child(Mapping *mapping)
 {
     int file = mapping->child_file >= 0 ? mapping->child_file : mapping->file;
     /* Failing that, better a child that crashes on a write than one that changes its parent. */
-    if (map_over(mapping, file, MAP_PRIVATE | MAP_NORESERVE))
+    if (map_over(mapping, file, MAP_PRIVATE | system_unaccounted))
         mprotect((void *)mapping->base, mapping->size, PROT_READ);
     file_in_parent(mapping);
     close(mapping->file);
@@ -128,10 +110,7 @@ static const Backing *file_in_child(Mapping *mapping)
 
 static bool file_has_children(Mapping *mapping)
 {
-    if (mapping->child_unknown || flock(mapping->file, LOCK_EX | LOCK_NB))
-        return true;
-    flock(mapping->file, LOCK_UN);
-    return false;
+    return mapping->child_unknown || system_is_lent(mapping->file);
 }
 
 const Backing file_backing = {
