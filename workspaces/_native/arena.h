@@ -37,6 +37,7 @@ typedef struct {
     const Backing *backing;
     char *directory;    /* "" unless the backing needs one */
     uint64_t alignment; /* a power of two from GRAIN to RANGE_MIN */
+    bool apart;         /* no array may end where the next one starts */
 } Placement;
 
 typedef struct {

@@ -102,7 +102,11 @@ static int arena_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED
     unsigned long long alignment;
     if (!PyArg_ParseTuple(arguments, "O!syK", ledger_type, &ledger, &name, &directory, &alignment))
         return -1;
-    Placement placement = {backing_named(name), (char *)directory, larger(alignment, GRAIN)};
+    const Backing *backing = backing_named(name);
+    /* Until 2.0.2, NumPy takes arrays that touch for overlapping, which malloc's seldom do. It then
+     * falls back on loops that are slower, and that round differently. */
+    bool apart = PyArray_RUNTIME_VERSION <= NPY_2_0_API_VERSION && backing != &device_backing;
+    Placement placement = {backing, (char *)directory, larger(alignment, GRAIN), apart};
     if (self->arena || !placement.backing || alignment > RANGE_MIN || alignment & (alignment - 1)) {
         PyErr_SetString(PyExc_ValueError, "bad arguments for an arena");
         return -1;

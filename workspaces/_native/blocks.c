@@ -55,7 +55,7 @@ static void relabel(const Block *block, Tag tag, uint64_t size)
 
 static inline uint64_t padded(const Arena *arena, uint64_t size)
 {
-    return round_up(size + !size, arena->placement.alignment);
+    return round_up(size + (!size | arena->placement.apart), arena->placement.alignment);
 }
 
 static uint64_t size_bit(uint64_t size) { return (uint64_t)1 << (63 - __builtin_clzll(size)); }
