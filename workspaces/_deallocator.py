@@ -14,6 +14,7 @@ import queue
 import sys
 import threading
 import time
+from types import FrameType
 from typing import Protocol
 
 from . import _learning
@@ -132,7 +133,24 @@ def restart() -> None:
     _turn, _thread, _last = threading.RLock(), None, None
     _forks.clear()
     lock.release()
-    nudge()
+    # Python 3.13.0 and its next releases count threads, to warn of them, only after these hooks.
+    if child or sys.version_info < (3, 13) or not _nudge_on_return(sys._getframe().f_back):
+        nudge()
+
+
+def _nudge_on_return(caller: FrameType | None) -> bool:
+    """Arrange to nudge once this frame is back from its call. Only the main thread can."""
+    if not _arenas or caller is None or threading.current_thread() is not threading.main_thread():
+        return False
+    place, deadline = caller.f_lasti, time.monotonic() + _POLL
+
+    def wait() -> bool:
+        in_call = sys._getframe().f_back is not caller and caller.f_lasti == place
+        if not (waiting := in_call and time.monotonic() < deadline):
+            nudge()
+        return waiting
+
+    return core.call_soon(wait)
 
 
 def _set_pressure(pressure: float) -> None:

@@ -26,7 +26,7 @@ def test_importing_changes_nothing(python):
         assert mapped() - before < 8 * 2**20
         assert workspaces.owner(np.ones(3)) is None and workspaces.stats() == []
         loaded = {name.partition(".")[0] for name in {*sys.modules} - modules}
-        assert loaded - sys.stdlib_module_names <= {"workspaces"}, loaded
+        assert loaded - sys.stdlib_module_names <= {"numpy", "workspaces"}, loaded
         """,
         prelude="",
     )

@@ -216,16 +216,18 @@ def test_interrupts_at_any_moment_leave_the_stack_intact(python):
                 armed = False
                 raise KeyboardInterrupt
         signal.signal(signal.SIGALRM, interrupt)
+        def spin(destroying):  # In a `try`, Python 3.13.0 leaves a loop's jump back unguarded.
+            while armed:
+                with Workspace("inner") as inner, outside(), Workspace("outer"):
+                    pass
+                if destroying:
+                    inner.destroy()
         with Workspace("outer"):
             for i in range(1500):
                 try:
                     armed = True
                     signal.setitimer(signal.ITIMER_REAL, 1e-6 * (1 + i % 300))
-                    while armed:
-                        with Workspace("inner") as inner, outside(), Workspace("outer"):
-                            pass
-                        if i % 5 == 0:
-                            inner.destroy()
+                    spin(i % 5 == 0)
                 except KeyboardInterrupt:
                     pass
                 assert owner(np.ones(1)) == current().id == "outer"

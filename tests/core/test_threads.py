@@ -1,5 +1,6 @@
 import gc
 import queue
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -16,9 +17,10 @@ def in_thread(function):
         return pool.submit(function).result()
 
 
-def test_a_new_thread_is_not_in_its_starters_block():
+def test_a_new_thread_is_in_its_starters_block_only_where_threads_inherit_contexts():
+    inherits = getattr(sys.flags, "thread_inherit_context", False)
     with Workspace("w"):
-        assert in_thread(lambda: owner(np.ones(3))) is None
+        assert in_thread(lambda: owner(np.ones(3))) == ("w" if inherits else None)
 
 
 def test_an_arena_ends_with_its_thread_and_its_arrays_do_not():

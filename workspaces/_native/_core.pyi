@@ -167,6 +167,9 @@ def held_bytes() -> int:
 def trim_rest() -> None:
     """Release the cached pages of every arena, retired ones too, and the C heap's."""
 
+def call_soon(function: Callable[[], bool], /) -> bool:
+    """Have the main thread call it between bytecodes until it is false. False if it cannot."""
+
 def check() -> None:
     """Raise AssertionError if any arena's records disagree."""
 

@@ -113,7 +113,26 @@ static PyObject *check(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)
     Py_RETURN_NONE;
 }
 
+/* Queued again from here, since bytecode that runs in a pending call resets the signal for more. */
+static int call_pending(void *function)
+{
+    PyObject *result = PyObject_CallNoArgs(function);
+    if (result != Py_True || Py_AddPendingCall(call_pending, function))
+        Py_DECREF((PyObject *)function);
+    Py_XDECREF(result);
+    return result ? 0 : -1;
+}
+
+static PyObject *call_soon(PyObject *Py_UNUSED(module), PyObject *function)
+{
+    if (!Py_AddPendingCall(call_pending, Py_NewRef(function)))
+        Py_RETURN_TRUE;
+    Py_DECREF(function);
+    Py_RETURN_FALSE;
+}
+
 static PyMethodDef functions[] = {
+    {"call_soon", call_soon, METH_O, NULL},
     {"owner_key", owner_key, METH_O, NULL},
     {"locate", locate, METH_O, NULL},
     {"exempt", exempt, METH_O, NULL},
