@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import os
 import sys
 import threading
@@ -31,14 +32,12 @@ _FIXED = ("alignment", "location", "directory", "device", "mirroring", "initial_
 """The settings that an arena is built on."""
 
 
-class Record:
+class Record(core.Ledger):
     """A workspace. It is remembered for the life of the process, with its latest options."""
 
-    def __init__(self, id: str) -> None:
-        self.id = id
+    def __init__(self, key: int) -> None:
+        self.id = _ids[key]
         self.options: Mapping[str, Any] = {}
-        self.ledger = core.Ledger(len(_ids))
-        _ids.append(id)
         self.tenants: dict[Tenant, None] = {}
         self.last_call: tuple[object, dict[str, Any], Mapping[str, Any]] = (None, {}, {})
         """The latest arguments and what they came to, so that a loop need not parse them anew."""
@@ -56,7 +55,7 @@ class Record:
         self._config = config
         if config is not None:
             limited = is_limited(config, layers().merged)
-            self.ledger.set_limit(native_limit(config.memory_limit), limited)
+            self.set_limit(native_limit(config.memory_limit), limited)
 
     def arenas(self) -> list[Arena]:
         found = (tenant.arenas.get(self) for tenant in list(self.tenants))
@@ -95,8 +94,9 @@ class _Here(threading.local):
 
 
 here = _Here()
-records: dict[str, Record] = {}
-_ids: list[str | None] = [None]  # By the key of each one's ledger.
+records: dict[str, Record] = core.records
+_ids: dict[int, str] = {}  # By the key of each one's ledger.
+_keys = itertools.count(1)
 _layers: Layers | None = None
 _standing: dict[core.Scope, tuple[Tenant, Record]] = {}
 
@@ -112,11 +112,15 @@ def record_of(id: str) -> Record:
     check_id(id)
     _guard_forks()
     with lock:
-        return records.get(id) or records.setdefault(id, Record(str(id)))
+        if id not in records:
+            key = next(_keys)
+            _ids[key] = id = str.__str__(id)
+            records.setdefault(id, Record(key))
+        return records[id]
 
 
 def id_of(key: int) -> str | None:
-    return _ids[key]
+    return _ids.get(key)
 
 
 def all_arenas() -> list[Arena]:
@@ -171,7 +175,7 @@ def _arena_of(tenant: Tenant, record: Record) -> tuple[Arena | None, bool]:
     if arena is not None and not arena.retired:
         return arena, False
     kind = Arena if record.config.device == "cpu" else cuda().arena_class(record.config)
-    arena = kind(record.id, tenant.name, record.ledger, record.config, layers().merged)
+    arena = kind(record.id, tenant.name, record, record.config, layers().merged)
     record.tenants[tenant] = None
     tenant.arenas[record] = arena
     return arena, True

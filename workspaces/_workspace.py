@@ -4,7 +4,7 @@ import functools
 import inspect
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from . import _registry
 from ._arena import Arena
@@ -30,7 +30,8 @@ class Workspace(core.Door):
     if the caller is already in a workspace or in ``outside()``.
     """
 
-    __slots__ = ("__weakref__", "_agreed", "_defer", "_options", "_record", "_replace")
+    __slots__ = ("__weakref__", "_agreed", "_defer", "_options", "_replace")
+    _record: _registry.Record
     _options: Mapping[str, Any] | None
     _agreed: Mapping[str, Any] | None
 
@@ -43,10 +44,7 @@ class Workspace(core.Door):
         replace: bool = False,
         **options: Any,
     ) -> None:
-        try:
-            self._record = records[id]
-        except (KeyError, TypeError):
-            self._record = _new_record(id)
+        self._record = _record_of(id)
         self._defer = defer
         self._options = None
         if options or replace or config is not None:
@@ -54,8 +52,11 @@ class Workspace(core.Door):
             self._agreed = None
             if not defer:  # A library's options matter only if its workspace is really used.
                 self._reconcile()
-        elif not defer:
-            self._ledger = self._record.ledger
+        self._plain = not defer and self._options is None
+
+    if not TYPE_CHECKING:  # Door takes the commonest call itself, and passes the others on.
+        _set_up = __init__
+        del __init__
 
     def _reconcile(self) -> None:
         assert self._options is not None
@@ -63,10 +64,11 @@ class Workspace(core.Door):
         self._agreed = self._record.options
 
     def _target(self, standing: bool = False) -> Arena | int:
-        if self._defer and core.innermost() is not None:
-            return core.UNCHANGED
-        if self._options is not None and self._agreed is not self._record.options:
-            self._reconcile()
+        if not self._plain:
+            if self._defer and core.innermost() is not None:
+                return core.UNCHANGED
+            if self._options is not None and self._agreed is not self._record.options:
+                self._reconcile()
         arena = here.arenas.get(self._record)
         if arena is not None and not arena.retired:
             return arena
@@ -79,7 +81,7 @@ class Workspace(core.Door):
     @property
     def config(self) -> WorkspaceConfiguration:
         """The settings in force, merged from the options, ``configure``, environment and files."""
-        if self._options is not None and self._agreed is None:
+        if not self._plain and self._options is not None and self._agreed is None:
             return _registry.layers().resolve(self.id, self._options)
         return self._record.config
 
@@ -132,13 +134,22 @@ class Workspace(core.Door):
         return f"Workspace({self.id!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
+        if self._plain:
+            return type(self), (self.id,)
         if self._options is None:
             return functools.partial(type(self), defer=self._defer), (self.id,)
         make = functools.partial(type(self), defer=self._defer, replace=self._replace)
         return make, (self.id, WorkspaceConfiguration(**self._options))
 
 
-def _new_record(id: str) -> _registry.Record:
+Workspace.__signature__ = inspect.signature(  # type: ignore[attr-defined]
+    functools.partial(Workspace._set_up, None)  # type: ignore[attr-defined]
+)
+
+
+def _record_of(id: str) -> _registry.Record:
+    if type(id) is str and id in records:
+        return records[id]
     if callable(id):
         raise ConfigurationError(
             f'A workspace\'s id must be text, not {id!r}. To decorate, write @Workspace("id").'

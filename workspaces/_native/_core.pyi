@@ -11,6 +11,8 @@ _Breach: TypeAlias = tuple[int, int, int, int, int, int]
 # File, line, arrays, bytes; then the file and line in an installed package, or "" and 0.
 _Site: TypeAlias = tuple[str, int, int, int, str, int]
 
+records: dict[str, Any]  # ledgers by id
+
 NO_LIMIT: int
 RIPE: int  # the age at which an idle page is released; it starts at 1
 
@@ -36,7 +38,6 @@ ORDINARY: int  # NumPy's default handler
 UNCHANGED: int  # whatever is in force
 WATCHED: int  # the C library's memory, through our handler
 
-@final
 class Ledger:
     """A workspace's live bytes over all its arenas. ``owner_key`` returns its key."""
 
@@ -113,8 +114,12 @@ class Scope:
 class Door:
     """A context manager. A subclass defines ``_target(standing=False)``."""
 
-    _ledger: Ledger
-    """If set, a thread's next entry may skip ``_target``, until its arena is told to retire."""
+    _record: Ledger
+    _plain: bool
+    """A thread's next entry may skip ``_target``, until its arena is told to retire."""
+
+    def __init__(self, *arguments: Any, **keywords: Any) -> None:
+        """Given only an id in ``records``, be a plain door to it. Otherwise call ``_set_up``."""
 
     def __enter__(self) -> Self: ...
     def __exit__(

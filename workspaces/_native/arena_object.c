@@ -71,7 +71,7 @@ static PyMethodDef ledger_methods[] = {
 static PyType_Spec ledger_spec = {
     .name = "workspaces._native._core.Ledger",
     .basicsize = sizeof(LedgerObject),
-    .flags = Py_TPFLAGS_DEFAULT,
+    .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
     .slots = (PyType_Slot[]){
         {Py_tp_new, ledger_object_new},
         {Py_tp_dealloc, ledger_dealloc},

@@ -22,12 +22,14 @@ enum { ORDINARY, UNCHANGED, WATCHED };
 typedef struct Door {
     PyObject_HEAD
     uint64_t suspendable; /* its open scopes that have a frame */
-    PyObject *ledger;     /* if it is one, `_target` would give a thread the same arena again */
+    PyObject *record;     /* a workspace's, which is a ledger; or NULL */
+    char plain;           /* `_target` would give a thread the same arena of it again */
 } Door;
 
 static PyTypeObject *scope_type, *door_type;
 static PyObject *get_top, *set_top, *reset_top; /* the ContextVar's methods */
-static PyObject *target_name, *wake_name, *left_name, *flags_name;
+static PyObject *records; /* by id */
+static PyObject *set_up_name, *target_name, *wake_name, *left_name, *flags_name;
 static Scope *newest_open;
 
 static PyObject *call(PyObject *function, PyObject *argument)
@@ -332,8 +334,8 @@ static int wake(Scope *scope)
 
 static PyObject *target_of(Door *door, bool standing)
 {
-    bool plain = door->ledger && Py_IS_TYPE(door->ledger, ledger_type);
-    LedgerObject *ledger = plain ? (LedgerObject *)door->ledger : NULL;
+    bool plain = door->plain && door->record && PyObject_TypeCheck(door->record, ledger_type);
+    LedgerObject *ledger = plain ? (LedgerObject *)door->record : NULL;
     unsigned long thread = PyThread_get_thread_ident();
     if (ledger && ledger->recent && ledger->thread == thread && !ledger->recent->doomed)
         return Py_NewRef((PyObject *)ledger->recent);
@@ -342,7 +344,7 @@ static PyObject *target_of(Door *door, bool standing)
         Py_XDECREF(target);
         target = PyObject_CallMethodObjArgs((PyObject *)door, target_name, standing ? Py_True : NULL, NULL);
     } while (target && is_retired(target));
-    if (target && ledger && door->ledger == (PyObject *)ledger && PyObject_TypeCheck(target, arena_type)) {
+    if (target && ledger && door->record == (PyObject *)ledger && PyObject_TypeCheck(target, arena_type)) {
         ledger->thread = thread;
         replace((PyObject **)&ledger->recent, target);
     }
@@ -393,15 +395,34 @@ static PyObject *door_exit(PyObject *self, PyObject *const *arguments, Py_ssize_
     Py_RETURN_NONE;
 }
 
+/* A known id and nothing else is what a loop passes each time round. */
+static int door_init(PyObject *self, PyObject *arguments, PyObject *keywords)
+{
+    PyObject *id = !keywords && PyTuple_Size(arguments) == 1 ? PyTuple_GetItem(arguments, 0) : NULL;
+    PyObject *record = id && PyUnicode_CheckExact(id) ? PyDict_GetItem(records, id) : NULL;
+    if (record) {
+        replace(&((Door *)self)->record, record);
+        ((Door *)self)->plain = true;
+        return 0;
+    }
+    PyObject *set_up = PyObject_GetAttr(self, set_up_name);
+    int failed = discard(set_up ? PyObject_Call(set_up, arguments, keywords) : NULL);
+    Py_XDECREF(set_up);
+    return failed;
+}
+
+static PyObject *door_set_up(PyObject *Py_UNUSED(self), PyObject *Py_UNUSED(ignored)) { Py_RETURN_NONE; }
+
 static void door_dealloc(PyObject *self)
 {
-    Py_XDECREF(((Door *)self)->ledger);
+    Py_XDECREF(((Door *)self)->record);
     free_instance(self);
 }
 
 static PyMethodDef door_methods[] = {
     {"__enter__", door_enter, METH_NOARGS, NULL},
     {"__exit__", (PyCFunction)(void (*)(void))door_exit, METH_FASTCALL, NULL},
+    {"_set_up", door_set_up, METH_NOARGS, NULL},
     {"_stand", door_stand, METH_NOARGS, NULL},
     {0},
 };
@@ -414,7 +435,10 @@ static PyType_Spec door_spec = {
         {Py_tp_new, PyType_GenericNew},
         {Py_tp_dealloc, door_dealloc},
         {Py_tp_methods, door_methods},
-        {Py_tp_members, (PyMemberDef[]){{"_ledger", T_OBJECT_EX, offsetof(Door, ledger), 0, NULL}, {0}}},
+        {Py_tp_members, (PyMemberDef[]){{"_record", T_OBJECT_EX, offsetof(Door, record), 0, NULL},
+                                        {"_plain", T_BOOL, offsetof(Door, plain), 0, NULL},
+                                        {0}}},
+        {Py_tp_init, door_init},
         {0}},
 };
 
@@ -601,12 +625,14 @@ static int make_variable(void)
 int add_scope_types(PyObject *module)
 {
     bool made = !make_variable() && (target_name = PyUnicode_InternFromString("_target")) &&
+                (set_up_name = PyUnicode_InternFromString("_set_up")) && (records = PyDict_New()) &&
                 (wake_name = PyUnicode_InternFromString("_wake")) &&
                 (left_name = PyUnicode_InternFromString("_left")) &&
                 (flags_name = PyUnicode_InternFromString("co_flags")) &&
                 (scope_type = (PyTypeObject *)PyType_FromSpec(&scope_spec)) &&
                 (door_type = (PyTypeObject *)PyType_FromSpec(&door_spec));
     return -(!made || PyModule_AddType(module, scope_type) || PyModule_AddType(module, door_type) ||
+             PyModule_AddObjectRef(module, "records", records) ||
              PyModule_AddFunctions(module, functions) || PyModule_AddIntMacro(module, ORDINARY) ||
              PyModule_AddIntMacro(module, UNCHANGED) || PyModule_AddIntMacro(module, WATCHED));
 }
