@@ -47,15 +47,18 @@ def test_a_block_is_not_reused_under_a_stream(cupy, stall, case):
             result = cupy.empty(SIZE)
             stall()
             result[...] = source
-            if case != "freed-elsewhere":
+            if case in ("first", "second"):
                 del source
-        source = None
         if case == "destroyed":
             del reader
+        source = None
         assert w.stats.live_bytes == result.nbytes
-        overwrite_free_blocks(cupy)
+        if case == "destroyed":
+            w.trim()  # Waits for the streams that are left.
+        others = overwrite_free_blocks(cupy)
     cupy.cuda.runtime.deviceSynchronize()
     assert (result.get() == 1).all()
+    assert all((each.get() == -1).all() for each in others)
 
 
 def test_two_streams_keep_memory_flat_and_one_is_fast_again(cupy, machine):
