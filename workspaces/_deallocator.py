@@ -116,8 +116,8 @@ def guard_forks() -> None:
     """
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release)
     os.register_at_fork(before=_stop, after_in_parent=_forks.pop)
-    os.register_at_fork(before=functools.partial(_forks.append, None), after_in_parent=nudge)
-    os.register_at_fork(after_in_parent=nudge)
+    os.register_at_fork(before=functools.partial(_forks.append, None), after_in_parent=_resume)
+    os.register_at_fork(after_in_parent=_resume)
 
 
 def _stop() -> None:
@@ -133,8 +133,12 @@ def restart() -> None:
     _turn, _thread, _last = threading.RLock(), None, None
     _forks.clear()
     lock.release()
+    nudge()
+
+
+def _resume() -> None:
     # Python 3.13.0 and its next releases count threads, to warn of them, only after these hooks.
-    if child or sys.version_info < (3, 13) or not _nudge_on_return(sys._getframe().f_back):
+    if sys.version_info < (3, 13) or not _nudge_on_return(sys._getframe().f_back):
         nudge()
 
 

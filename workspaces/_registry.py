@@ -183,7 +183,7 @@ def _arena_of(tenant: Tenant, record: Record) -> tuple[Arena | None, bool]:
 
 def _detach(tenant: Tenant, record: Record) -> Arena | None:
     with lock:
-        record.ledger.forget_recent()
+        record.forget_recent()
         record.tenants.pop(tenant, None)
         return tenant.arenas.pop(record, None)
 
