@@ -1,0 +1,85 @@
+"""stress/suites.py, on a package with faults planted in its tests."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+STRESS = Path(__file__).parents[2] / "stress"
+PLANTED = """
+import os, pathlib, threading
+import numpy as np, pytest, workspaces
+
+AT_IMPORT = np.ones(3)
+
+def inside():
+    return workspaces.owner(np.ones(3)) is not None
+
+def test_crashes_inside():
+    if inside():
+        os._exit(0)
+
+def test_passes():
+    assert (workspaces.owner(AT_IMPORT) is not None) == inside()
+
+def test_fails_everywhere():
+    assert False
+
+def test_fails_inside():
+    assert not inside()
+
+def test_fails_in_a_thread_inside():
+    thread = threading.Thread(target=test_fails_inside)
+    thread.start()
+    thread.join()
+
+def test_gives_up_inside():
+    if inside():
+        pytest.xfail("out of memory")
+
+def test_fails_once():
+    flag = pathlib.Path(__file__).with_name("ran")
+    first = not flag.exists()
+    flag.touch()
+    assert not first
+
+@pytest.mark.network
+def test_marked():
+    assert False
+
+def test_read_url():
+    assert False
+"""
+
+
+def test_it_finds_what_fails_only_inside(tmp_path, monkeypatch):
+    tests = tmp_path / "planted/tests"
+    tests.mkdir(parents=True)
+    (tests.parent / "__init__.py").touch()
+    (tests / "test_planted.py").write_text(PLANTED)
+    monkeypatch.syspath_prepend(STRESS)
+    monkeypatch.syspath_prepend(tmp_path)
+    from suites import Suite, column, compare
+
+    suite = Suite("planted")
+    found = compare(suite, suite.modules(), float("inf"), all_outside=False)
+    assert [name.partition("::test_")[2] for name in found.faults] == [
+        "crashes_inside",
+        "fails_inside",
+        "fails_in_a_thread_inside",
+        "gives_up_inside",
+    ]
+    assert found.unrepeated == ["tests/test_planted.py::test_fails_once"]
+    counts = column(found)
+    assert [counts[row] for row in ["Tests run", "Passed", "Failed outside too"]] == ["7", "1", "1"]
+    assert found.inside.allocations > 0
+    assert found.outside.allocations == 0
+
+
+@pytest.mark.parametrize(("match", "status"), [("lib/tests/test_ufunclike", 0), ("nowhere", 1)])
+def test_the_command(match, status):
+    command = [sys.executable, STRESS / "suites.py", "numpy", "--match", match, "--all-outside"]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
+    assert ("No installed test module" if status else "numpy outside: 1/1") in done.stderr
