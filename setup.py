@@ -1,11 +1,14 @@
 """The C extensions. Everything else about the build is in pyproject.toml."""
 
+import sysconfig
 from glob import glob
 
 import numpy
 from setuptools import Extension, setup
 
-LIMITED_API = ("Py_LIMITED_API", "0x030B0000")
+# One wheel serves every CPython with a GIL. The free-threaded ones have no stable ABI.
+ABI3 = not sysconfig.get_config_var("Py_GIL_DISABLED")
+LIMITED_API = [("Py_LIMITED_API", "0x030B0000")] if ABI3 else []
 FLAGS = ("-std=c11", "-O2", "-Wall", "-Wextra", "-Wshadow", "-fvisibility=hidden")
 
 core = Extension(
@@ -14,22 +17,22 @@ core = Extension(
     depends=sorted(glob("workspaces/_native/*.h")),
     define_macros=[
         ("_GNU_SOURCE", None),
-        LIMITED_API,
+        *LIMITED_API,
         ("NPY_NO_DEPRECATED_API", "NPY_1_22_API_VERSION"),
         ("NPY_TARGET_VERSION", "NPY_1_22_API_VERSION"),  # the first with data-memory handlers
     ],
     extra_compile_args=[*FLAGS, "-pthread", "-isystem", numpy.get_include()],
     extra_link_args=["-pthread"],
-    py_limited_api=True,
+    py_limited_api=ABI3,
 )
 
 packing = Extension(
     "workspaces._native._packing",
     sources=sorted(glob("workspaces/_native/packing/*.c")),
     depends=["workspaces/_native/packing/packing.h"],
-    define_macros=[LIMITED_API],
+    define_macros=LIMITED_API,
     extra_compile_args=[*FLAGS],
-    py_limited_api=True,
+    py_limited_api=ABI3,
 )
 
-setup(ext_modules=[core, packing], options={"bdist_wheel": {"py_limited_api": "cp311"}})
+setup(ext_modules=[core, packing], options={"bdist_wheel": {"py_limited_api": ABI3 and "cp311"}})

@@ -125,6 +125,7 @@ static void retire_if_unused(ArenaObject *self)
     if (!arena || !self->doomed || self->uses)
         return;
     self->arena = NULL;
+    RELEASED();
     Py_BEGIN_ALLOW_THREADS
     arena_retire(arena);
     Py_END_ALLOW_THREADS
@@ -132,6 +133,7 @@ static void retire_if_unused(ArenaObject *self)
 
 void arena_object_done(ArenaObject *self)
 {
+    EXCLUSIVE();
     self->uses--;
     retire_if_unused(self);
 }
@@ -145,6 +147,7 @@ static void arena_dealloc(PyObject *self)
 
 static PyObject *arena_retire_method(PyObject *object, PyObject *Py_UNUSED(ignored))
 {
+    EXCLUSIVE();
     ArenaObject *self = (ArenaObject *)object;
     self->doomed = true;
     retire_if_unused(self);
@@ -153,6 +156,7 @@ static PyObject *arena_retire_method(PyObject *object, PyObject *Py_UNUSED(ignor
 
 /* Starts a method: a retired arena answers with `otherwise`. */
 #define ARENA_OR(otherwise)                                                                        \
+    EXCLUSIVE();                                                                                   \
     Arena *arena = ((ArenaObject *)self)->arena;                                                   \
     if (!arena)                                                                                    \
     return otherwise
@@ -219,6 +223,7 @@ static PyObject *arena_owe(PyObject *self, PyObject *arguments)
 #define WITHOUT_GIL(statement)                                                                     \
     do {                                                                                           \
         ((ArenaObject *)self)->uses++;                                                             \
+        RELEASED();                                                                                \
         Py_BEGIN_ALLOW_THREADS statement;                                                          \
         Py_END_ALLOW_THREADS arena_object_done((ArenaObject *)self);                               \
     } while (0)
@@ -290,6 +295,7 @@ static PyObject *arena_expire(PyObject *self, PyObject *Py_UNUSED(ignored))
 
 static PyObject *arena_retired(PyObject *self, void *Py_UNUSED(closure))
 {
+    EXCLUSIVE();
     return PyBool_FromLong(!((ArenaObject *)self)->arena);
 }
 

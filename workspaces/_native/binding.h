@@ -1,4 +1,5 @@
-/* What the files that talk to Python share. Everything here needs the GIL, unless it says not. */
+/* What the files that talk to Python share. Everything here needs the GIL, unless it says not;
+ * exclusion.h has what takes its place where there is none. */
 #ifndef WORKSPACES_BINDING_H
 #define WORKSPACES_BINDING_H
 
@@ -15,6 +16,7 @@
 #include <string.h>
 
 #include "arena.h"
+#include "exclusion.h"
 
 /* ---- _core.Arena and _core.Ledger (arena_object.c) ---- */
 
@@ -86,6 +88,9 @@ typedef struct Lane {
     PyObject *capsule;
     Scope *scope;
     struct Lane *next;
+#ifdef Py_GIL_DISABLED
+    pthread_mutex_t lock;
+#endif
 } Lane;
 
 /* The least requests to ordinary memory that NumPy would advise for huge pages. */

@@ -12,6 +12,12 @@
 
 #define CLEARED_WITHOUT_GIL (MIB / 2)
 
+#ifdef Py_GIL_DISABLED
+#define PARKING false /* only the GIL makes it safe */
+#else
+#define PARKING true
+#endif
+
 Habits ordinary_habits = {.huge_from = NO_LIMIT, .huge_zeros_from = NO_LIMIT};
 
 static Lane *idle_lanes;
@@ -37,29 +43,56 @@ static void clear(Span span)
     Py_END_ALLOW_THREADS
 }
 
-static __attribute__((noinline)) void *allocate(Lane *lane, size_t size, bool zeroed)
+typedef struct {
+    void *block;
+    bool asked, watched; /* of the arena; neither if there is none */
+} Answer;
+
+static inline Answer ask(Scope *scope, size_t size, Span *dirty)
 {
-    Scope *scope = first_active(lane->scope);
     ArenaObject *arena = scope ? scope->arena : NULL;
     if (__builtin_expect(arena && arena->on_device, 0))
         arena = (scope = arena->mirror) ? scope->arena : NULL;
-    bool watched = watch_all || (arena && arena->watched);
-    Span dirty = {0, 0};
-    void *block = NULL;
-    if (arena)
+    if (!arena)
+        return (Answer){0};
+    uint64_t block = 0;
+    if (PARKING) {
         last_used = arena->arena;
-    if (arena && (block = (void *)parking_take(arena->arena, scope->tag, size))) {
-        dirty = (Span){(uint64_t)block, (uint64_t)block + size};
-    } else if (arena) {
-        parking_open(arena->arena, scope->tag);
-        block = (void *)arena_allocate(arena->arena, scope->tag, size, zeroed ? &dirty : NULL);
+        if (!(block = parking_take(arena->arena, scope->tag, size)))
+            parking_open(arena->arena, scope->tag);
+        else if (dirty)
+            *dirty = (Span){block, block + size};
     }
+    if (!block)
+        block = arena_allocate(arena->arena, scope->tag, size, dirty);
+    return (Answer){(void *)block, true, arena->watched};
+}
+
+static inline Answer ask_lane(Lane *lane, size_t size, Span *dirty)
+{
+#ifdef Py_GIL_DISABLED
+    { /* as a rule, no other scope has a say */
+        LANE_LOCKED(lane);
+        Scope *scope = lane->scope;
+        if (scope && scope->arena && !scope->arena->on_device)
+            return ask(scope, size, dirty);
+    }
+#endif
+    EXCLUSIVE();
+    return ask(first_active(lane->scope), size, dirty);
+}
+
+static __attribute__((noinline)) void *allocate(Lane *lane, size_t size, bool zeroed)
+{
+    Span dirty = {0, 0};
+    Answer answer = ask_lane(lane, size, zeroed ? &dirty : NULL);
+    void *block = answer.block;
     if (block && zeroed)
         clear(dirty);
     /* A tiny request fails only on a full disk or the like, which the scope's exit reports. */
-    if (!block && (!arena || size < ALWAYS_SERVED))
+    if (!block && (!answer.asked || size < ALWAYS_SERVED))
         block = from_libc(size, zeroed);
-    if (block && watched)
+    if (block && (answer.watched || watch_all))
         watch_made((uint64_t)block, size);
     return block;
 }
@@ -67,7 +100,7 @@ static __attribute__((noinline)) void *allocate(Lane *lane, size_t size, bool ze
 static void *on_malloc(void *context, size_t size)
 {
     Lane *lane = context;
-    uint64_t parked = lane->arena && !watch_all ? parking_take(lane->arena, lane->tag, size) : 0;
+    uint64_t parked = PARKING && lane->arena && !watch_all ? parking_take(lane->arena, lane->tag, size) : 0;
     return parked ? (void *)parked : allocate(lane, size, false);
 }
 
@@ -98,7 +131,7 @@ static __attribute__((noinline)) void give_back(void *block)
     Segment *segment = pool_find((uint64_t)block);
     if (!segment)
         free(block);
-    else if (!parking_give(segment, (uint64_t)block))
+    else if (!PARKING || !parking_give(segment, (uint64_t)block))
         arena_free(segment, (uint64_t)block);
 }
 
@@ -123,7 +156,11 @@ Lane *lane_take(Scope *scope)
             free(lane);
             return NULL;
         }
+#ifdef Py_GIL_DISABLED
+        pthread_mutex_init(&lane->lock, NULL);
+#endif
     }
+    LANE_LOCKED(lane);
     lane->scope = scope;
     lane->arena = NULL;
     return lane;
@@ -131,6 +168,7 @@ Lane *lane_take(Scope *scope)
 
 void lane_return(Lane *lane)
 {
+    LANE_LOCKED(lane);
     lane->scope = NULL;
     lane->next = idle_lanes;
     idle_lanes = lane;

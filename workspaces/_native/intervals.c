@@ -110,6 +110,7 @@ static bool parse(PyObject *const *arguments, Py_ssize_t count, Py_ssize_t expec
 
 static PyObject *intervals_add(Intervals *self, PyObject *const *arguments, Py_ssize_t count)
 {
+    EXCLUSIVE();
     Span span;
     if (!parse(arguments, count, 3, &span))
         return NULL;
@@ -124,11 +125,13 @@ static PyObject *intervals_add(Intervals *self, PyObject *const *arguments, Py_s
 
 static PyObject *intervals_discard(Intervals *self, PyObject *const *arguments, Py_ssize_t count)
 {
+    EXCLUSIVE();
     Span span;
     if (!parse(arguments, count, 3, &span))
         return NULL;
     Node *removed = NULL;
     self->root = without(self->root, span.from, arguments[2], &removed);
+    RELEASED();
     if (removed)
         drop(removed);
     Py_RETURN_NONE;
@@ -136,6 +139,7 @@ static PyObject *intervals_discard(Intervals *self, PyObject *const *arguments, 
 
 static PyObject *intervals_within(Intervals *self, PyObject *const *arguments, Py_ssize_t count)
 {
+    EXCLUSIVE();
     Span span;
     if (!parse(arguments, count, 2, &span))
         return NULL;

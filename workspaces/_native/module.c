@@ -55,6 +55,7 @@ static PyObject *tick(PyObject *Py_UNUSED(module), PyObject *list)
     if (!arenas)
         return PyErr_NoMemory();
     for (Py_ssize_t i = 0; i < length; i++) {
+        EXCLUSIVE();
         PyObject *item = PyList_GetItem(list, i);
         if (PyObject_TypeCheck(item, arena_type) && ((ArenaObject *)item)->arena)
             arena_unpark(arenas[count++] = ((ArenaObject *)item)->arena);
@@ -174,7 +175,8 @@ PyMODINIT_FUNC PyInit__core(void)
                                      .m_size = -1, .m_methods = functions};
     import_array();
     PyObject *module = PyModule_Create(&definition);
-    if (!module || add_constants(module) || add_arena_types(module) || add_scope_types(module) ||
+    if (!module || exclusion_prepare(module) || add_constants(module) ||
+        add_arena_types(module) || add_scope_types(module) ||
         add_watch_functions(module) || add_intervals(module) || add_supplied_functions(module)) {
         Py_XDECREF(module);
         return NULL;

@@ -163,6 +163,7 @@ PyObject *place_file(Place place) { return PyList_GetItem(file_names, (Py_ssize_
 
 static PyObject *set_file_ranks(PyObject *Py_UNUSED(module), PyObject *tuple)
 {
+    EXCLUSIVE();
     PyObject *part;
     for (int i = 0, rank; i < PyTuple_Size(tuple); i++)
         if (!PyArg_ParseTuple(PyTuple_GetItem(tuple, i), "Ui", &part, &rank))

@@ -67,12 +67,6 @@ static const void *suspendable_frame(void)
     return bits & SUSPENDABLE ? frame : NULL;
 }
 
-static void resume_collector(int was_enabled)
-{
-    if (was_enabled)
-        PyGC_Enable();
-}
-
 /* ---- The chain ---- */
 
 static void replace(PyObject **field, PyObject *value)
@@ -116,12 +110,14 @@ static Tag cycle_to_join(ArenaObject *arena, Scope *current)
     return (Tag){0};
 }
 
-static void set_arena(Scope *scope, ArenaObject *arena)
+static void set_arena(Scope *scope, ArenaObject *arena, Tag tag)
 {
+    LANE_LOCKED(scope->lane);
+    scope->tag = tag;
     scope->arena = arena;
     if (scope->lane) {
         scope->lane->arena = arena ? arena->arena : NULL;
-        scope->lane->tag = scope->tag;
+        scope->lane->tag = tag;
     }
 }
 
@@ -132,8 +128,7 @@ static int join_arena(Scope *scope, ArenaObject *arena, Tag tag, bool *untended)
         return -1;
     }
     arena->uses++;
-    scope->tag = tag;
-    set_arena(scope, (ArenaObject *)Py_NewRef((PyObject *)arena));
+    set_arena(scope, (ArenaObject *)Py_NewRef((PyObject *)arena), tag);
     return 0;
 }
 
@@ -237,13 +232,13 @@ static int close_scope(Scope *scope, PyObject *error)
 {
     if (!scope->open)
         return 0;
-    int collecting = PyGC_Disable();
+    int collecting = pause_collector();
     ArenaObject *arena = scope->arena;
     Door *door = scope->door;
     PyObject *token = scope->token;
     scope->open = scope->active = false;
     scope->door = NULL, scope->token = NULL;
-    set_arena(scope, NULL);
+    set_arena(scope, NULL, scope->tag);
     door->suspendable -= scope->frame != NULL;
     *(scope->newer ? &scope->newer->older : &newest_open) = scope->older;
     if (scope->older)
@@ -252,6 +247,7 @@ static int close_scope(Scope *scope, PyObject *error)
     skip_closed_parents(scope);
     resume_collector(collecting);
 
+    RELEASED();
     if (arena)
         failed |= depart(arena, scope->tag, scope->standing, failed ? NULL : error);
     Py_XDECREF(token);
@@ -329,7 +325,11 @@ static bool is_retired(PyObject *target)
 
 static int wake(Scope *scope)
 {
-    return discard(PyObject_CallMethodObjArgs((PyObject *)scope->arena, wake_name, NULL));
+    PyObject *arena = Py_NewRef((PyObject *)scope->arena);
+    RELEASED();
+    int failed = discard(PyObject_CallMethodObjArgs(arena, wake_name, NULL));
+    Py_DECREF(arena);
+    return failed;
 }
 
 static PyObject *target_of(Door *door, bool standing)
@@ -341,24 +341,29 @@ static PyObject *target_of(Door *door, bool standing)
         return Py_NewRef((PyObject *)ledger->recent);
     PyObject *target = NULL;
     do { /* another thread may retire the arena before `_target` has returned it */
+        RELEASED();
         Py_XDECREF(target);
         target = PyObject_CallMethodObjArgs((PyObject *)door, target_name, standing ? Py_True : NULL, NULL);
     } while (target && is_retired(target));
     if (target && ledger && door->record == (PyObject *)ledger && PyObject_TypeCheck(target, arena_type)) {
         ledger->thread = thread;
-        replace((PyObject **)&ledger->recent, target);
+        PyObject *last = (PyObject *)ledger->recent;
+        ledger->recent = (ArenaObject *)Py_NewRef(target);
+        RELEASED();
+        Py_XDECREF(last);
     }
     return target;
 }
 
 static Scope *enter(Door *door, bool standing)
 {
+    EXCLUSIVE();
     PyObject *target = target_of(door, standing);
     if (!target)
         return NULL;
 
     bool untended = false;
-    int collecting = PyGC_Disable();
+    int collecting = pause_collector();
     Scope *bottom = standing ? own_bottom() : NULL;
     Scope *scope = make(door, target, bottom ? NULL : top(), standing, &untended);
     int failed = !scope || (bottom ? push_under(scope, bottom) : push(scope));
@@ -369,6 +374,7 @@ static Scope *enter(Door *door, bool standing)
         close_after_failure(scope);
         Py_CLEAR(scope);
     }
+    RELEASED();
     Py_DECREF(target);
     return scope;
 }
@@ -387,7 +393,8 @@ static PyObject *door_stand(PyObject *self, PyObject *Py_UNUSED(ignored))
 
 static PyObject *door_exit(PyObject *self, PyObject *const *arguments, Py_ssize_t count)
 {
-    int collecting = PyGC_Disable();
+    EXCLUSIVE();
+    int collecting = pause_collector();
     Scope *scope = scope_to_close((Door *)self);
     resume_collector(collecting);
     if (scope && close_scope(scope, count > 1 ? arguments[1] : Py_None))
@@ -444,26 +451,33 @@ static PyType_Spec door_spec = {
 
 /* ---- _core.Scope ---- */
 
-/* A loop, since recursion would be as deep as the chain. */
+/* The outermost call frees all that die with it, since recursion would be as deep as the chain. */
 static void scope_dealloc(PyObject *self)
 {
-    for (Scope *scope = (Scope *)self, *parent; scope; scope = parent) {
-        parent = scope->parent;
-        if (scope->lane)
-            lane_return(scope->lane);
+    static Scope *dead;
+    static bool busy;
+    EXCLUSIVE();
+    Scope *scope = (Scope *)self;
+    if (scope->lane)
+        lane_return(scope->lane);
+    scope->older = dead;
+    dead = scope;
+    if (busy)
+        return;
+    for (busy = true; (scope = dead);) {
+        dead = scope->older;
+        Py_XDECREF((PyObject *)scope->parent);
         Py_XDECREF(scope->handler);
         Py_XDECREF(scope->outer_handler);
         PyObject_Free(scope);
         Py_DECREF((PyObject *)scope_type);
-        if (parent && Py_REFCNT((PyObject *)parent) > 1) {
-            Py_DECREF((PyObject *)parent);
-            break;
-        }
     }
+    busy = false;
 }
 
 static PyObject *scope_close(PyObject *self, PyObject *arguments)
 {
+    EXCLUSIVE();
     PyObject *error = Py_None;
     if (!PyArg_ParseTuple(arguments, "|O", &error))
         return NULL;
@@ -472,6 +486,7 @@ static PyObject *scope_close(PyObject *self, PyObject *arguments)
 
 static PyObject *scope_move(PyObject *self, PyObject *target)
 {
+    EXCLUSIVE();
     Scope *scope = (Scope *)self;
     if (target != Py_None && !PyObject_TypeCheck(target, arena_type))
         return PyErr_Format(PyExc_TypeError, "expected an arena or None, not %R", target);
@@ -481,10 +496,11 @@ static PyObject *scope_move(PyObject *self, PyObject *target)
     if (!scope->open || !scope->lane)
         Py_RETURN_NONE;
     if (target == Py_None || is_retired(target))
-        set_arena(scope, NULL);
+        set_arena(scope, NULL, scope->tag);
     else if (join_arena(scope, (ArenaObject *)target, (Tag){0}, &untended))
         return NULL;
     int failed = untended && wake(scope);
+    RELEASED();
     if (old)
         depart(old, tag, scope->standing, NULL);
     return failed ? NULL : Py_NewRef(Py_None);
@@ -492,11 +508,12 @@ static PyObject *scope_move(PyObject *self, PyObject *target)
 
 static PyObject *scope_branch(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
+    EXCLUSIVE();
     Scope *trunk = (Scope *)self;
     if (!trunk->open)
         Py_RETURN_NONE;
     bool untended = false;
-    int collecting = PyGC_Disable();
+    int collecting = pause_collector();
     PyObject *kind = PyLong_FromLong(trunk->lane ? WATCHED : ORDINARY);
     Scope *scope = kind ? make(trunk->door, kind, top(), false, &untended) : NULL;
     Py_XDECREF(kind);
@@ -516,6 +533,7 @@ static PyObject *scope_branch(PyObject *self, PyObject *Py_UNUSED(ignored))
 
 static PyObject *scope_take_breach(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
+    EXCLUSIVE();
     Scope *scope = (Scope *)self;
     if (!scope->arena)
         Py_RETURN_NONE;
@@ -528,16 +546,19 @@ static PyObject *scope_take_breach(PyObject *self, PyObject *Py_UNUSED(ignored))
 
 static PyObject *scope_door(PyObject *self, void *Py_UNUSED(closure))
 {
+    EXCLUSIVE();
     return Py_NewRef(or_none(((Scope *)self)->door));
 }
 
 static PyObject *scope_arena(PyObject *self, void *Py_UNUSED(closure))
 {
+    EXCLUSIVE();
     return Py_NewRef(or_none(((Scope *)self)->arena));
 }
 
 static PyObject *scope_enclosing(PyObject *self, void *Py_UNUSED(closure))
 {
+    EXCLUSIVE();
     return Py_NewRef(or_none(first_active(((Scope *)self)->parent)));
 }
 
@@ -572,11 +593,13 @@ bool is_scope(PyObject *object) { return Py_IS_TYPE(object, scope_type); }
 
 static PyObject *innermost(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
+    EXCLUSIVE();
     return Py_NewRef(or_none(first_active(top())));
 }
 
 static PyObject *open_scopes(PyObject *Py_UNUSED(module), PyObject *arena)
 {
+    EXCLUSIVE();
     PyObject *found = PyList_New(0);
     for (Scope *scope = newest_open; found && scope; scope = scope->older)
         if ((PyObject *)scope->arena == arena && PyList_Append(found, (PyObject *)scope))

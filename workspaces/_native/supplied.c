@@ -117,6 +117,7 @@ static Arena *arena_of(PyObject *object)
 
 static PyObject *add_segment(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
+    EXCLUSIVE();
     PyObject *object;
     unsigned long long base, size;
     int small, keep, error = 0;
@@ -144,6 +145,7 @@ static PyObject *add_segment(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 static PyObject *pin_segment(PyObject *Py_UNUSED(module), PyObject *object)
 {
+    EXCLUSIVE();
     Arena *arena = arena_of(object);
     Mapping found = {0};
     if (arena) {
@@ -160,6 +162,7 @@ static PyObject *pin_segment(PyObject *Py_UNUSED(module), PyObject *object)
 
 static PyObject *drop_empty_segments(PyObject *Py_UNUSED(module), PyObject *object)
 {
+    EXCLUSIVE();
     Arena *arena = arena_of(object);
     if (arena) {
         arena_lock(arena);
@@ -191,6 +194,7 @@ static PyObject *collect_segments(PyObject *Py_UNUSED(module), PyObject *let_go)
 
 static PyObject *segment_sizes(PyObject *Py_UNUSED(module), PyObject *object)
 {
+    EXCLUSIVE();
     Arena *arena = arena_of(object);
     uint64_t small = 0, usable = 0, shunned = 0, whole = 0;
     if (arena) {
@@ -207,6 +211,7 @@ static PyObject *segment_sizes(PyObject *Py_UNUSED(module), PyObject *object)
 
 static PyObject *shun_segments(PyObject *Py_UNUSED(module), PyObject *object)
 {
+    EXCLUSIVE();
     Arena *arena = arena_of(object);
     if (arena) {
         arena_lock(arena);
@@ -221,6 +226,7 @@ static PyObject *shun_segments(PyObject *Py_UNUSED(module), PyObject *object)
 
 static PyObject *readmit_segments(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
+    EXCLUSIVE();
     PyObject *object;
     unsigned long long least, most;
     if (!PyArg_ParseTuple(arguments, "OKK", &object, &least, &most))
@@ -241,6 +247,7 @@ static PyObject *readmit_segments(PyObject *Py_UNUSED(module), PyObject *argumen
 
 static PyObject *set_mirror(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
+    EXCLUSIVE();
     ArenaObject *arena;
     PyObject *scope;
     if (!PyArg_ParseTuple(arguments, "O!O", arena_type, &arena, &scope))
@@ -253,6 +260,7 @@ static PyObject *set_mirror(PyObject *Py_UNUSED(module), PyObject *arguments)
 
 static PyObject *device_allocate(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
+    EXCLUSIVE();
     Scope *scope;
     unsigned long long size;
     if (!PyArg_ParseTuple(arguments, "OK", &scope, &size))

@@ -111,6 +111,9 @@ static struct PyModuleDef definition = {
     .m_name = "workspaces._native._packing",
     .m_doc = "The planner's hot loops.",
     .m_methods = methods,
+#ifdef Py_GIL_DISABLED
+    .m_slots = (PyModuleDef_Slot[]){{Py_mod_gil, Py_MOD_GIL_NOT_USED}, {0}},
+#endif
 };
 
 PyMODINIT_FUNC PyInit__packing(void) { return PyModuleDef_Init(&definition); }

@@ -1,0 +1,111 @@
+"""Races over what the binding shares between threads. They bite where there is no GIL."""
+
+import sysconfig
+
+import pytest
+
+RACE = """
+        import contextvars, itertools, warnings
+        sys.setswitchinterval(1e-4)
+        def race(rounds, *steps):
+            \"""Repeat each step in a thread of its own, until all have had so many rounds.\"""
+            behind = set(range(len(steps)))
+            def repeat(index):
+                try:
+                    for turn in itertools.takewhile(lambda _: behind, itertools.count()):
+                        steps[index](turn)
+                        if turn == rounds:
+                            behind.discard(index)
+                finally:
+                    behind.clear()
+            threads = [threading.Thread(target=repeat, args=[i]) for i in range(len(steps))]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+            core.check()
+        def use(turn):
+            arrays = [np.full(size, turn) for size in (1, 1, 70, 3000)]
+            assert not np.zeros(70).any()
+            assert all((array == turn).all() for array in arrays)
+            return arrays
+"""
+
+
+@pytest.mark.skipif(not sysconfig.get_config_var("Py_GIL_DISABLED"), reason="there is a GIL")
+def test_importing_leaves_the_gil_off(python):
+    python("""
+        from workspaces._native import _packing
+        with Workspace("w"):
+            assert owner(np.ones(3)) == "w"
+        assert not sys._is_gil_enabled()
+    """)
+
+
+def test_threads_share_a_handle_while_its_arenas_are_destroyed(python):
+    python(f"""{RACE}
+        shared = Workspace("w")
+        def enter(turn):
+            for _ in range(10):
+                with shared, outside(), shared:
+                    assert current() is shared and owner(np.empty(3)) == "w"
+        def destroy(turn):
+            destroy_all(all_threads=True)
+            stats()
+        race(1000, enter, enter, enter, destroy)
+        assert gc.isenabled() and stats() == []
+    """)
+
+
+def test_copied_contexts_allocate_while_their_scopes_close(python):
+    python(f"""{RACE}
+        latest = [contextvars.Context()]
+        def open_and_close(turn):
+            with Workspace("outer"), Workspace("inner") as inner, Workspace("x", defer=turn % 2):
+                latest[0] = contextvars.copy_context()
+                use(turn)
+            inner.destroy()
+        def borrow(turn):
+            latest[0].copy().run(use, turn)
+        def nest(turn):
+            latest[0].copy().run(Workspace("own", defer=turn % 2)(use), turn)
+        race(1000, open_and_close, borrow, borrow, nest)
+        gc.collect()
+        assert all(each.live_arrays == 0 for each in stats())
+    """)
+
+
+def test_installed_threads_move_to_new_arenas_while_they_allocate(python):
+    python(f"""{RACE}
+        install("w")
+        race(300, use, use, use, lambda turn: destroy_all(all_threads=True))
+        uninstall()
+    """)
+
+
+def test_sites_are_recorded_by_many_threads_at_once(python):
+    python(f"""{RACE}
+        @Workspace("w", on_escape="raise")
+        def new_site(turn):
+            exec(compile("np.ones(3)", f"{{threading.get_ident()}}-{{turn}}.py", "exec"))
+        race(200, new_site, new_site, new_site, lambda turn: core.live_sites(None))
+        assert core.live_sites(None) == [] and core.lost_count() == 0
+    """)
+
+
+def test_a_long_chain_of_scopes_is_freed_by_another_thread(python):
+    python(f"""{RACE}
+        def nest():
+            scopes = []
+            for _ in range(100_000):
+                outside().__enter__()
+                scopes.append(core.innermost())
+            for scope in reversed(scopes):
+                contextvars.Context().run(scope.close)
+        contexts = [contextvars.Context()]
+        contexts[0].run(nest)
+        threading.stack_size(2**18)
+        thread = threading.Thread(target=contexts.clear)
+        thread.start()
+        thread.join()
+    """)
