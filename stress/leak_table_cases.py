@@ -204,6 +204,12 @@ def varying_in_workspace(rng):
 
 
 @innocent
+def varying_in_a_thread(rng):
+    pool, step = ThreadPoolExecutor(1), varying_sizes(rng)
+    return lambda: pool.submit(step).result()
+
+
+@innocent
 def held_for_a_cycle(rng):
     last = []
 

@@ -49,7 +49,7 @@ def line_of(fn):
 def test_the_table_of_planted_leaks_has_no_miss_and_no_false_alarm():
     cases = ["tiny_every_tenth", "view_of_large_base", "untouched_zeros", "one_growing_array"]
     cases += ["unbounded_cache", "python_floats", "small_malloc", "memory_maps", "lazy_imports"]
-    cases += ["varying_tiny_sizes", "held_for_a_cycle", "garbage_cycles"]
+    cases += ["varying_sizes", "held_for_a_cycle", "garbage_cycles"]
     command = [sys.executable, STRESS / "leak_table.py", "--runs", "1", "-t", "workspaces", *cases]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr

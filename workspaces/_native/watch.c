@@ -9,7 +9,7 @@
 #define RECENT_SITES 256
 #define NO_SITE (-1)
 #define SCATTER 0x9e3779b97f4a7c15
-#define UNCACHED_SIZE 4096
+#define UNCACHED_SIZE 1024
 
 typedef struct {
     Origin origin;
@@ -225,11 +225,25 @@ static void *noted(void *block, size_t size)
     return block;
 }
 
-static void *wrapped_malloc(void *context, size_t size) { return noted(ordinary.malloc(context, size), size); }
+/* NumPy and the C library cache freed small blocks by size. When sizes vary, those caches fill for
+ * thousands of calls, which would pass for a leak. So watched arrays come in few sizes, and when
+ * freed they claim one that NumPy does not cache; it uses the size for nothing else. */
+static size_t coarse(size_t size)
+{
+    return watch_all && size > 16 && size < UNCACHED_SIZE ? (size_t)2 << (63 - __builtin_clzll(size - 1)) : size;
+}
+
+static void *wrapped_malloc(void *context, size_t size)
+{
+    return noted(ordinary.malloc(context, coarse(size)), size);
+}
 
 static void *wrapped_calloc(void *context, size_t count, size_t each)
 {
-    return noted(ordinary.calloc(context, count, each), count * each);
+    size_t size;
+    if (__builtin_mul_overflow(count, each, &size))
+        return NULL;
+    return noted(ordinary.calloc(context, coarse(size), 1), size);
 }
 
 static void *wrapped_realloc(void *context, void *block, size_t size)
@@ -246,8 +260,6 @@ static void wrapped_free(void *context, void *block, size_t size)
 {
     if (block && watched_count)
         watch_remove((uint64_t)block, &(Watched){0});
-    /* The size only picks a bin in NumPy's cache of small blocks. With varying sizes that cache
-     * fills for thousands of calls, which would pass for a leak in the C heap. */
     ordinary.free(context, block, watch_all ? larger(size, UNCACHED_SIZE) : size);
 }
 

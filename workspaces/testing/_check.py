@@ -39,7 +39,7 @@ def assert_no_leak(
     """Call ``fn`` over and over, and raise ``LeakError`` if memory grows steadily.
 
     The first ``warmup`` calls may fill caches. Then ``cycles`` calls are measured, and if anything
-    grows, up to eight times as many again, to make sure and to find the line. ``tolerance`` is the
+    grows, up to eight times as many more, to make sure and to find the line. ``tolerance`` is the
     growth allowed in a cycle, in bytes or as text such as ``"1 KiB"``.
     """
     __tracebackhide__ = True

@@ -1,6 +1,7 @@
 """Reading how much memory the process holds, by every count there is."""
 
 import contextlib
+import ctypes
 import gc
 import mmap
 import os
@@ -21,6 +22,10 @@ from ._verdict import ARRAYS, ARROW, BLOCKS, HEAP, OWNED, RSS, Measure, SiteMeas
 
 _STATUS = Path("/proc/self/status")
 _FROZEN_BY_PYTHON = 2000  # 3.12 freezes some hundreds of immortal objects itself.
+_CACHED_SIZES, _CACHED_OF_EACH = range(24, 1033, 16), 16  # More than it keeps by default.
+_libc = ctypes.CDLL(None)
+_libc.malloc.argtypes, _libc.malloc.restype = [ctypes.c_size_t], ctypes.c_void_p
+_libc.free.argtypes = [ctypes.c_void_p]
 _clear_interpreter_caches = getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache
 
 
@@ -101,8 +106,20 @@ def _arrow_bytes() -> int:
 
 def _heap_bytes() -> int:
     """What ``malloc`` has handed out, touched or not. Only glibc tells."""
-    heap = psutil.heap_info() if hasattr(psutil, "heap_info") else None
-    return heap.heap_used + heap.mmap_used if heap else 0
+    if not hasattr(psutil, "heap_info"):
+        return 0
+    _fill_thread_cache()
+    heap = psutil.heap_info()
+    return heap.heap_used + heap.mmap_used
+
+
+def _fill_thread_cache() -> None:
+    """glibc counts a thread's cache of freed small blocks as in use. When sizes vary it fills for
+    thousands of calls, so it is read when full.
+    """
+    for size in _CACHED_SIZES:
+        for block in [_libc.malloc(size) for _ in range(_CACHED_OF_EACH)]:
+            _libc.free(block)
 
 
 def _file_bytes() -> int:
