@@ -127,6 +127,17 @@ def test_it(pytestconfig):
     assert "1 passed" in run_pytest(alone, "-p", "workspaces")
 
 
+def test_pytest_does_not_warn_when_the_package_was_imported_first(tmp_path):
+    (tmp_path / "test_it.py").write_text("def test_it(): pass")
+    # What pytest does for the package of each installed plugin, unless the install is editable.
+    (tmp_path / "conftest.py").write_text(
+        "import pytest\npytest.register_assert_rewrite('workspaces')"
+    )
+    command = [sys.executable, "-m", "workspaces", "run", "-m", "pytest", "-Werror"]
+    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+
+
 def test_the_markers_and_the_fixture(run_pytest):
     output = run_pytest(SUITE, "-p", "workspaces")
     assert_as_named(output)

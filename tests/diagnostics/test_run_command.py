@@ -197,6 +197,7 @@ def test_leaks_ranks_the_growing_line_above_the_large_ones(monkeypatch, mode):
     ("target", "status", "words"),
     [
         ("job:leaky", 1, "job.py:3: 16 arrays"),
+        ("job:interrupted", 130, ""),
         ("job.py:Job.clean", 0, "No leak in 8 cycles"),
         ("job:broken", 3, 'line 4, in <lambda>\n    broken = lambda: workspaces.Workspace("")'),
     ],
@@ -207,6 +208,7 @@ def test_leaks_checks_a_function(target, status, words):
         kept = []
         leaky = lambda: kept.append(np.ones(5))
         broken = lambda: workspaces.Workspace("")
+        def interrupted(): raise KeyboardInterrupt
         class Job:
             clean = staticmethod(lambda: np.ones(5))
     """)

@@ -1,5 +1,6 @@
 """Which line an array is put down to."""
 
+import gc
 import importlib
 import sys
 import threading
@@ -109,6 +110,8 @@ def test_a_stack_of_numpy_alone_still_gives_a_line():
 
 @pytest.mark.parametrize("beside", ["stress", "workspaces-app", "workspaces_app"])
 def test_a_folder_beside_the_package_is_the_users(beside):
+    if "-packages/" in workspaces.__file__:
+        pytest.skip("the package is not run from a checkout")
     file = workspaces.__file__.replace("workspaces/__init__.py", f"{beside}/job.py")
     with watching():
         kept = eval(compile("np.ones(ODD, 'u1')", file, "eval"))
@@ -133,6 +136,7 @@ def test_a_resized_array_keeps_its_site(scope):
 
 
 def test_the_sites_at_the_peak_are_exact():
+    gc.collect()  # Or other tests' watched arrays might die meanwhile.
     with watching():
         core.reset_peak()
         before = core.watched_bytes()[0]

@@ -6,6 +6,7 @@ import importlib
 import importlib.machinery
 import inspect
 import os
+import signal
 import sys
 import traceback
 from collections.abc import Callable, Iterator
@@ -37,6 +38,8 @@ def command(target: str, cycles: int, warmup: int, tolerance: str) -> None:
     try:
         fn = _load(target)
         report = check(fn, cycles=cycles, warmup=warmup, tolerance=tolerance, progress=_bar)
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)  # click's own status for it is 1, which means a leak.
     except (Exception, SystemExit) as error:
         frames = users_part(error.__traceback__)
         if frames is None and isinstance(error, ConfigurationError):

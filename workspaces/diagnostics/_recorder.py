@@ -16,7 +16,7 @@ from .._native import core
 from .._sites import Site
 from .._stats import Stats, physical_bytes, stats
 from .._tracing import watching
-from ._environment import environment
+from ._environment import host_environment
 from ._history import History, Sample, highest, rank_growth
 
 FORMAT_VERSION = 1
@@ -48,7 +48,7 @@ class Recorder:
         self._sampler: tuple[threading.Thread, threading.Event] | None = None
         self._turn = threading.RLock()
         self._pid: int | None = None
-        self._environment = environment()
+        self._environment = host_environment()
         self._started = datetime.datetime.now().astimezone().isoformat(timespec="seconds")
         self._zero = time.monotonic()
         self._sample()
