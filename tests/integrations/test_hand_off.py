@@ -37,7 +37,9 @@ def survives(export, address_of, read):
 
 @pytest.mark.parametrize("how", ["from_numpy", "as_tensor", "from_dlpack"])
 def test_pytorch(how):
-    torch = pytest.importorskip("torch", reason="PyTorch is not installed; it has its own extra")
+    torch = pytest.importorskip(
+        "torch", reason="PyTorch is not installed; the extra 'engines' has it"
+    )
     survives(getattr(torch, how), torch.Tensor.data_ptr, torch.Tensor.numpy)
 
 

@@ -189,6 +189,14 @@ def test_a_block_covers_the_threaded_scheduler_and_its_memory_goes_back(engine):
                     assert chunks.sum().compute() == 2 * x.size
                 del chunks
                 eventually(lambda: physical_bytes() < start + 32 * MiB)
+
+            np.ones((32, 250_000)).tofile("data")
+            def read(n):
+                return np.fromfile("data", count=250_000, offset=n * 2_000_000)
+            with Workspace("local"):
+                rows = [da.from_delayed(dask.delayed(read)(n), [250_000], float) for n in range(32)]
+                assert da.stack(rows).std(axis=0).max().compute(num_workers=8) == 0
+            eventually(lambda: physical_bytes() < start + 32 * MiB)
         """,
         needs=["dask"],
     )
