@@ -41,6 +41,7 @@ static void label_range(Range *range, Tag tag, uint64_t size)
 {
     range->payload[0] = size;
     memcpy(&range->payload[1], &tag, sizeof tag);
+    POISON_BEYOND(range->start, size, range->size);
 }
 
 static void relabel(const Block *block, Tag tag, uint64_t size)
@@ -48,6 +49,7 @@ static void relabel(const Block *block, Tag tag, uint64_t size)
     if (block->slab) {
         tag.bytes = size;
         block->slab->tags[block->slot] = tag;
+        POISON_BEYOND(block->address, size, block->slab->slot_size);
     } else {
         label_range(block->range, tag, size);
     }
@@ -187,6 +189,7 @@ static uint64_t place_large(Arena *arena, Tag tag, uint64_t size, Span *dirty, i
         return 0;
     Segment *segment = pool_find(range->start);
     Span span = {range->start, range_end(range)};
+    label_range(range, tag, size);
     if (dirty) {
         if (size >= VAST && !is_worth_clearing(segment, span))
             release_span(segment, PICK_IDLE, segment_inside(segment, span));
@@ -197,7 +200,6 @@ static uint64_t place_large(Arena *arena, Tag tag, uint64_t size, Span *dirty, i
         space_give(segment, range, false);
         return 0;
     }
-    label_range(range, tag, size);
     return range->start;
 }
 
@@ -345,6 +347,7 @@ static void give_large(Arena *arena, const Block *block, bool release)
 static inline void give(Arena *arena, const Block *block)
 {
     if (!block->slab) {
+        POISON(block->address, block->size);
         if (!keep_recent(arena, block))
             give_large(arena, block, arena->eager || block->tag.external);
         return;

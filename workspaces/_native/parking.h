@@ -41,7 +41,9 @@ static inline uint64_t parking_take(Arena *arena, Tag tag, uint64_t size)
     books->allocations++;
     unsigned place = (unsigned)__builtin_ctzll(bay->parked);
     bay->parked &= bay->parked - 1;
-    return GLIMPSE(bay->blocks[place]);
+    uint64_t address = GLIMPSE(bay->blocks[place]);
+    UNPOISON(address, size);
+    return address;
 }
 
 /* Park a block that was borrowed from this arena's lot. Both the arena and the size may be wrong
@@ -53,6 +55,7 @@ static inline bool parking_return(Arena *arena, uint64_t address, uint64_t size)
         if (GLIMPSE(bay->blocks[place]) == address) {
             bay->parked |= 1u << place;
             parking_count(arena, books_parked(&arena->books) + bay->tag.bytes);
+            POISON(address, bay->tag.bytes);
             return true;
         }
     return false;

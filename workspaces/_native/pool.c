@@ -90,6 +90,7 @@ Segment *pool_take(struct Arena *arena, SpaceKind space, const Backing *backing,
 void pool_return(Segment *segment)
 {
     point_at(&segment->mapping, NULL); /* first: once unmapped, the addresses may be malloc's */
+    UNPOISON(segment->mapping.base, segment->mapping.size);
     segment->backing->unmap(&segment->mapping);
     free_records(segment);
 }

@@ -15,6 +15,7 @@
 #include <stdatomic.h>
 
 #include "pages.h"
+#include "poison.h"
 #include "ranges.h"
 
 #define AGE_BITS 3

@@ -60,6 +60,7 @@ static Slab *make(Arena *arena, uint32_t slot_size, int *error)
         slab->summary |= 1u << word;
     }
     range->payload[0] = (uint64_t)slab;
+    POISON(slab->base, SLAB_SIZE);
     list(slab);
     return slab;
 }

@@ -79,7 +79,9 @@ static inline uint64_t slab_take(Slab *slab, Tag tag, uint64_t size)
     slab->live++;
     tag.bytes = size;
     slab->tags[slot] = tag;
-    return slab->base + slot * slab->slot_size;
+    uint64_t address = slab->base + slot * slab->slot_size;
+    UNPOISON(address, size);
+    return address;
 }
 
 static inline void slab_give(Slab *slab, uint32_t slot)
@@ -87,6 +89,7 @@ static inline void slab_give(Slab *slab, uint32_t slot)
     slab->free[slot / 64] |= (uint64_t)1 << slot % 64;
     slab->summary |= 1u << slot / 64;
     slab->live--;
+    POISON(slab->base + slot * slab->slot_size, slab->slot_size);
 }
 
 #endif

@@ -19,6 +19,7 @@ static Ranges *ranges_of(const Segment *segment)
  * while the loop crept on into fresh pages. */
 void space_list(Segment *segment, Range *range)
 {
+    POISON(range->start, RANGE_MIN);
     uint64_t inwards = smaller(segment_page(segment), range->size);
     bool warm = segment_is_resident(segment, range->start + inwards - 1) ||
                 segment_is_resident(segment, range_end(range) - inwards);

@@ -1,0 +1,163 @@
+"""Run one workload again and again, with a later call failing each time. See failing_calls.c."""
+
+import contextvars
+import ctypes
+import itertools
+import logging
+import os
+import re
+import sys
+import traceback
+
+import numpy as np
+
+import workspaces
+from workspaces import Workspace, _arena
+from workspaces._native import core
+
+MiB = 2**20
+EDGE = 5000
+library = ctypes.CDLL(None)
+
+
+def mark_of(array):
+    return bytes([array.size % 255 + 1])
+
+
+def ends_of(array):
+    return array[:EDGE].tobytes() + array[-EDGE:].tobytes()
+
+
+class Workload:
+    """Only the two ends of an array are used, which is where a neighbour's fault would show."""
+
+    def __init__(self, options):
+        self.options, self.arrays = options, []
+
+    def add(self, size, make=np.empty):
+        array = make(size, np.uint8)
+        assert make is np.empty or not ends_of(array).strip(b"\0")
+        self.arrays.append(array)
+        self.mark(array)
+
+    def mark(self, array):
+        memory = memoryview(array)
+        memory[:EDGE] = memory[-EDGE:] = mark_of(array) * min(array.size, EDGE)
+
+    def resize(self, size):
+        for array in self.arrays[-1:]:
+            start = array[: min(size, EDGE)].tobytes()
+            array.resize(size, refcheck=False)
+            assert array.tobytes().startswith(start)
+            self.mark(array)
+
+    def drop(self):
+        del self.arrays[-1:]
+
+    def nest(self):
+        with Workspace("b"), Workspace("c"):
+            self.add(300)
+
+    def overlap(self):
+        def hold():
+            with Workspace("a"):
+                yield
+
+        others = [(contextvars.Context(), hold()) for _ in range(3)]
+        for context, generator in others:
+            context.run(next, generator)
+
+    def fork(self):
+        if not (child := os.fork()):
+            os._exit(not self.is_intact())
+        assert os.waitpid(child, 0)[1] == 0
+
+    def is_intact(self):
+        return not any(ends_of(array).strip(mark_of(array)) for array in self.arrays)
+
+    def steps(self):
+        for size in (100, 3000, 70_000, 9 * MiB):
+            yield self.add, size
+        yield (self.drop,)
+        yield (workspaces.trim,)
+        yield self.add, 6 * MiB, np.zeros
+        for size in (2000, 20_000, 300_000):
+            yield self.resize, size
+        for _ in range(2):  # The second is known to be sparse.
+            yield self.add, 70 * MiB, np.zeros
+            yield self.resize, 50_000
+            yield self.add, 70 * MiB, np.zeros
+            yield (self.drop,)
+        yield (self.nest,)
+        yield (self.overlap,)
+        yield (self.fork,)
+        yield (self.drop,)
+        yield (workspaces.trim,)
+        yield (workspaces.destroy_all,)
+        yield self.add, 8 * MiB, np.zeros
+
+    def run(self):
+        for action, *args in self.steps():
+            try:
+                with Workspace("a", **self.options):
+                    action(*args)
+            except MemoryError as error:
+                text = "\n".join([str(error), *getattr(error, "__notes__", ())])
+                assert re.search("no (memory|room|file) for", text), f"no cause in {text!r}"
+            assert self.is_intact()
+            assert workspaces.current() is None
+
+
+def descriptors():
+    return len(os.listdir("/proc/self/fd"))
+
+
+def attempt(name, options, passes, failures):
+    """Return whether any call failed."""
+    before, workload = descriptors(), Workload(options)
+    library.plan_failures(name.encode(), ctypes.c_long(passes), ctypes.c_long(failures))
+    workload.run()
+    failed = library.failures_left() < failures
+    library.plan_failures(b"", ctypes.c_long(0), ctypes.c_long(0))
+    core.check()
+    with Workspace("a", **options):
+        workload.add(MiB, np.zeros)
+    assert workload.is_intact()
+    workload.arrays.clear()
+    assert not any(each.live_arrays or each.live_bytes for each in workspaces.stats())
+    workspaces.destroy_all()
+    assert (core.held_bytes(), descriptors()) == (0, before)
+    return failed
+
+
+def count_calls(name, options, failures):
+    """Fail each call of this name in turn, and so many from it on. Return how many there are.
+
+    Each attempt has a process of its own, since some records are made only once.
+    """
+    for passes in itertools.count():
+        if not (child := os.fork()):
+            try:
+                os._exit(attempt(name, options, passes, failures))
+            except BaseException:
+                traceback.print_exc()
+                os._exit(2)
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        assert status in (0, 1), f"{failures} failures of {name} after {passes} calls: {status}"
+        if not status:
+            return passes
+
+
+def main(backing, *names):
+    logging.disable()
+    workspaces.configure()
+    options = {"location": "file", "directory": "."} if backing == "file" else {}
+    if backing == "shared":
+        _arena.shared_ids.add("a")
+    for name in names:
+        for failures in (1, 10**6):
+            print(name, count_calls(name, {"initial_size": 4096, **options}, failures))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
