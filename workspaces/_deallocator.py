@@ -65,7 +65,8 @@ def tend(arena: Tended) -> None:
     with lock:
         _arenas[arena] = (-1, 0.0)
         arena.feel(_pressure)
-    nudge()
+    if (running := _thread) is None or not running.keeps_time_for(arena):
+        nudge()
 
 
 def forget(arena: Tended) -> None:
@@ -219,6 +220,10 @@ class Deallocator(threading.Thread):
             if _thread is self:
                 _thread = None
                 _set_pressure(_UNTENDED)
+
+    def keeps_time_for(self, arena: Tended) -> bool:
+        """Say whether a new arena needs no waking of the thread, which would visit all others."""
+        return _learning.patience(arena.level) in (None, *self._ticked)
 
     def _pass_second(self) -> None:
         for scope in list(_standing):
