@@ -107,7 +107,7 @@ typedef struct {
     uint32_t site;
 } Watched;
 
-extern uint64_t watch_all;             /* how many callers want every array watched */
+extern _Atomic uint64_t watch_all;     /* how many callers want every array watched */
 extern _Atomic uint64_t watched_count; /* live arrays that are */
 
 void watch_made(uint64_t address, uint64_t size);

@@ -24,8 +24,7 @@ typedef struct {
     uint64_t address, size, thread; /* a size of 0 marks a free */
 } Event;
 
-uint64_t watch_all;
-_Atomic uint64_t watched_count;
+_Atomic uint64_t watch_all, watched_count;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static Watched *slots; /* open addressing; address 0 marks an empty slot */
@@ -191,13 +190,13 @@ static long site_of(Origin origin)
 
 void watch_made(uint64_t address, uint64_t size)
 {
+    EXCLUSIVE();
     PyObject *type = NULL, *value = NULL, *traceback = NULL;
     if (PyErr_Occurred())
         PyErr_Fetch(&type, &value, &traceback);
-    int collecting = PyGC_Disable();
+    int collecting = pause_collector();
     long site = site_of(places_now());
-    if (collecting)
-        PyGC_Enable();
+    resume_collector(collecting);
     if (type || PyErr_Occurred())
         PyErr_Restore(type, value, traceback);
 
@@ -274,6 +273,7 @@ static int wrap_default_handler(void)
     ordinary = handler->allocator;
     wrapper.allocator =
         (PyDataMemAllocator){ordinary.ctx, wrapped_malloc, wrapped_calloc, wrapped_realloc, wrapped_free};
+    atomic_thread_fence(memory_order_release); /* other threads read the capsule under no lock */
     return PyCapsule_SetPointer(PyDataMem_DefaultHandler, &wrapper);
 }
 
@@ -281,6 +281,7 @@ static int wrap_default_handler(void)
 
 static PyObject *watch(PyObject *Py_UNUSED(module), PyObject *arguments)
 {
+    EXCLUSIVE();
     int change, logging;
     if (!PyArg_ParseTuple(arguments, "ip", &change, &logging) || wrap_default_handler())
         return NULL;
@@ -355,11 +356,13 @@ static PyObject *list_sites(Arena *arena, bool peak)
 
 static PyObject *live_sites(PyObject *Py_UNUSED(module), PyObject *arena)
 {
+    EXCLUSIVE();
     return list_sites(PyObject_TypeCheck(arena, arena_type) ? ((ArenaObject *)arena)->arena : NULL, false);
 }
 
 static PyObject *peak_sites(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
+    EXCLUSIVE();
     return list_sites(NULL, true);
 }
 
