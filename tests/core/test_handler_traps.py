@@ -148,7 +148,8 @@ def test_zeroed_requests_never_show_old_bytes(count):
 
 def test_zeros_leave_fresh_pages_untouched():
     with Workspace("w", huge_pages="never") as workspace:
-        arrays = [np.zeros(size, np.uint8) for size in (2**20, 2**24, 2**31)]
+        # They share no page, even where arrays are kept a byte apart.
+        arrays = [np.zeros(size - 1, np.uint8) for size in (2**20, 2**24, 2**31)]
         assert workspace.stats.resident_bytes == 0
     assert not any(array[-1] for array in arrays)
 

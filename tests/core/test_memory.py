@@ -101,6 +101,7 @@ def test_immediate_releases_before_the_exit_returns(python):
 @pytest.mark.parametrize("level", ["urgent", "reasonable"])
 def test_an_idle_threads_pages_go_back_and_the_deallocator_ends(python, level):
     python(f"""
+        import weakref
         from concurrent.futures import ThreadPoolExecutor
         start, pool = rss(), ThreadPoolExecutor(1)
         @Workspace("w", aggressiveness="{level}")
@@ -109,7 +110,12 @@ def test_an_idle_threads_pages_go_back_and_the_deallocator_ends(python, level):
         kept, late = pool.submit(burst).result()
         eventually(lambda: threading.active_count() == 2)
         assert rss() - start < late.nbytes / MiB + 5
+        alive = weakref.ref(late)
         del late
+        # Without a GIL, the free waits for a collection, since the array's thread is idle.
+        for _ in range(5):
+            if alive() is not None:
+                gc.collect()
         assert rss() - start < 5, "with no deallocator, a free releases its own pages"
         assert all(array.all() for array in kept)
     """)
