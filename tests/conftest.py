@@ -1,5 +1,7 @@
 import gc
+import itertools
 import os
+import signal
 import subprocess
 import sys
 import textwrap
@@ -38,6 +40,8 @@ def eventually(condition, seconds=30):
 
 
 def pytest_configure():
+    if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:  # As in a script's background job.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
     for name in [name for name in os.environ if name.startswith("WORKSPACES_")]:
         del os.environ[name]
 
@@ -98,3 +102,34 @@ def eventually():
             time.sleep(0.01)
 
     return wait
+
+
+@pytest.fixture
+def interrupted():
+    """Call a function with a Ctrl-C at the nth place in our code where Python looks for signals.
+
+    Those are the entry to a Python function and the return from a C function. Returns whether the
+    call got that far.
+    """
+    home = os.path.dirname(workspaces.__file__)
+
+    def call(n, function):
+        places = itertools.count()
+
+        def profile(frame, event, _):
+            is_ours = frame.f_code.co_filename.startswith(home)
+            if is_ours and event in ("call", "c_return") and next(places) == n:
+                raise KeyboardInterrupt
+
+        gc.disable()  # An older test's finalizer would swallow the interrupt.
+        sys.setprofile(profile)
+        try:
+            function()
+        except KeyboardInterrupt:
+            return True
+        finally:
+            sys.setprofile(None)
+            gc.enable()
+        return False
+
+    return call

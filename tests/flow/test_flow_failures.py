@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import gc
+import itertools
 import threading
 import weakref
 
@@ -184,3 +185,22 @@ def test_an_open_controller_finishes_at_exit_and_refuses_a_forked_child(python):
     """)
     assert "do not survive a fork" in out
     assert out.endswith("finished\n")
+
+
+@pytest.mark.parametrize("blocked", [False, True])
+def test_an_interrupt_anywhere_in_submit_leaves_the_flow_working(blocked, interrupted, caplog):
+    a, b = np.zeros(3), np.zeros(3)
+    for n in itertools.count():
+        flow, gate, calls = FlowController(2), threading.Event(), []
+        if blocked:
+            flow.submit(gate.wait, PATIENCE, writes=[a])
+        was_hit = interrupted(n, lambda: flow.submit(calls.append, 1, reads=[a], writes=[b]))  # noqa: B023
+        assert not (blocked and calls)
+        gate.set()
+        flow.submit(calls.append, 2, writes=[a, b]).result(PATIENCE)
+        flow.close()
+        assert calls in ([2], [1, 2])
+        if not was_hit:
+            break
+    assert n > 20
+    assert not caplog.records

@@ -38,7 +38,7 @@ class Operation(Action):
     def bind(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._call: Any = function, args, kwargs
         self.awaited = 0
-        self.dependents: list[Operation] = []
+        self.dependents: dict[Operation, None] = {}
         self.gates: list[Any] = []
         """On a GPU, the events that its stream must wait for."""
         self.context = contextvars.copy_context()

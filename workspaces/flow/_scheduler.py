@@ -104,16 +104,25 @@ class Scheduler:
             operation.bind(function, args, kwargs)
             if gate is not None:
                 operation.gates.append(gate)
-            self._link(operation)
+            conflicts = self.index.conflicts(operation.reads, operation.writes)
+            try:
+                self._link(operation, conflicts)
+            except BaseException:  # Half linked by Ctrl-C, it would be waited for and never run.
+                self._link(operation, conflicts)
+                raise
+            finally:
+                if not operation.awaited:
+                    self._ready.put(operation)
         return future
 
-    def _link(self, operation: Operation) -> None:
+    def _link(self, operation: Operation, conflicts: set[Action]) -> None:
+        """Can be repeated, wherever it was cut short."""
         self.number(operation)
-        operation.lane = operation.number % self._lanes
-        for earlier in self.index.conflicts(operation.reads, operation.writes):
+        operation.lane, operation.awaited = operation.number % self._lanes, 0
+        for earlier in conflicts:
             operation.lane = earlier.lane
             if isinstance(earlier, Operation):
-                earlier.dependents.append(operation)
+                earlier.dependents[operation] = None
                 operation.awaited += 1
             elif earlier.event is not None:
                 operation.gates.append(earlier.event)
@@ -121,8 +130,6 @@ class Scheduler:
         self.unfinished[operation] = None
         if self.failures and (cause := self.failures.cause(operation.reads, operation.writes)):
             self._cancel(operation, cause)
-        if not operation.awaited:
-            self._ready.put(operation)
 
     def _start_lane(self) -> None:
         lane = len(self._threads)
