@@ -1,5 +1,7 @@
 """What holds for every kind of prefetcher, and what holds for threads."""
 
+import contextlib
+import gc
 import itertools
 import os
 import random
@@ -109,6 +111,31 @@ def test_an_error_follows_the_items_before_it_and_ends_all(ahead, hands, kind, w
     assert list(batches) == []
 
 
+@pytest.mark.parametrize("where", ["function", "input"])
+def test_an_error_that_was_handled_keeps_nothing_alive(ahead, hands, eventually, where):
+    def fail(_):
+        raise KeyError
+
+    def source():
+        upstream = by_threads(int, itertools.count())
+        for n in upstream:
+            yield fail(n) if where == "input" else n
+
+    def train(model):
+        list(ahead(fail, source()))
+
+    model = np.ones(3)
+    watch = weakref.ref(model)
+    gc.disable()
+    try:
+        with contextlib.suppress(KeyError):
+            train(model)
+        del model
+        eventually(lambda: watch() is None and not hands(), 10)
+    finally:
+        gc.enable()
+
+
 def test_stop_iteration_from_the_function_does_not_pass_for_the_end(ahead):
     with pytest.raises(RuntimeError, match="StopIteration"):
         list(ahead(lambda _: next(iter(())), range(3)))
@@ -144,6 +171,17 @@ def test_close_wakes_a_consumer_and_does_not_wait_for_stuck_work(ahead, monkeypa
     assert list(batches) == []
     closer.join()
     resume.set()
+
+
+def test_workers_end_though_an_interrupt_cuts_close_short(hands, eventually, interrupted):
+    for n in itertools.count():
+        batches = by_threads(int, itertools.count(), workers=1)
+        was_hit = interrupted(n, batches.close)
+        del batches
+        eventually(lambda: not hands(), 10)
+        if not was_hit:
+            break
+    assert n > 10
 
 
 def test_consumers_may_share_an_iterator(ahead):

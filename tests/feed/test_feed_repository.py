@@ -1,4 +1,5 @@
 import collections
+import itertools
 import pickle
 import random
 import signal
@@ -239,8 +240,29 @@ def test_interrupts_at_any_moment_leave_it_in_order(alarm, pool, monkeypatch):
     repository.done()
     assert isinstance(producer.exception(), ClosedError)
     got += [n for n, _ in repository]
-    assert got == sorted(set(got))
+    assert got == list(range(len(got)))
     assert (repository._bytes, len(repository._getters)) == (0, 0)
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize("iterates", [False, True])
+def test_an_interrupt_anywhere_in_a_get_loses_no_item(iterates, waits, interrupted, monkeypatch):
+    def fill(*_):
+        repository._items += [(b"first", 5), (b"second", 6)]  # Not by put, which could be hit.
+        repository._bytes, repository._ended = 11, "done"
+        return True
+
+    monkeypatch.setattr(_repository._Waiter, "sleep", fill)
+    for n in itertools.count():
+        repository, got = Repository(2, max_bytes=100), []
+        if not waits:
+            fill()
+        take = iter(repository).__next__ if iterates else repository.get
+        if not interrupted(n, lambda: got.append(take())):  # noqa: B023
+            break
+        assert got + list(repository) == [b"first", b"second"]
+        assert (repository._bytes, len(repository._getters)) == (0, 0)
+    assert n > 2
 
 
 @pytest.fixture

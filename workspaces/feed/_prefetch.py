@@ -119,6 +119,7 @@ class Prefetcher(Generic[_T]):
 
     def close(self) -> None:
         """Stop the workers, and release the items not yet taken. Those taken stay valid."""
+        self._crew.cancel()  # The finalizer runs only once, even if Ctrl-C cuts it short.
         self._stop()
 
     def __enter__(self) -> Self:
@@ -147,17 +148,20 @@ class _Crew:
         """Return the next item, or END."""
         return next(iter(self._queue), END)
 
+    def cancel(self) -> None:
+        if self.pid == os.getpid():
+            self.stopped = True
+            self._cancel()
+
     def stop(self) -> None:
-        if self.pid != os.getpid():
-            return
-        self.stopped, start = True, time.monotonic()
-        self._cancel()
-        if threading.current_thread() not in self._threads:
+        start = time.monotonic()
+        self.cancel()
+        if self.pid == os.getpid() and threading.current_thread() not in self._threads:
             for thread, patience in list(self._threads.items()):
                 thread.join(max(start + patience - time.monotonic(), 0))
 
     def _cancel(self) -> None:
-        self._queue.close()
+        self._queue._discard()
 
     def _run_thread(self, role: str, patience: float, *call: Any) -> None:
         # A daemon, since the user's code may never return, and must not hold up the exit.
@@ -207,7 +211,8 @@ class _Mappers(_Crew):
         self._jobs: Repository[tuple[Any, _Slot]] = Repository(self._ahead)
         self._quotas = [_Quota((self._ahead + 2 + n) // workers) for n in range(workers)]
         self._delivered: deque[_Quota] = deque()
-        self._failure: tuple[BaseException, float] | None = None
+        self._failure: BaseException | None = None
+        self._gives_up = math.inf
 
     def take(self) -> Any:
         if len(self._delivered) > 1:  # A loop's variable still holds the latest.
@@ -217,17 +222,20 @@ class _Mappers(_Crew):
             try:
                 (value, error), quota = slot.get(timeout=POLL)
             except queue.Empty:
-                if self._failure is None or time.monotonic() < self._failure[1] + GRACE:
+                if time.monotonic() < self._gives_up or (error := self._failure) is None:
                     continue
-                raise self._failure[0] from None
             if error is not None:
-                raise error
+                try:
+                    raise error
+                finally:
+                    del error  # A cycle through the traceback would keep the consumer's locals.
             self._delivered.append(quota)
             return value
         return END
 
     def _cancel(self) -> None:
         super()._cancel()
+        self._failure = None
         self._jobs.close()
         for quota in self._quotas:
             quota.close()
@@ -266,7 +274,8 @@ class _Mappers(_Crew):
             pass
         except BaseException as error:
             if not self.stopped:
-                self._failure = self._failure or (error, time.monotonic())
+                if self._failure is None:
+                    self._failure, self._gives_up = error, time.monotonic() + GRACE
                 self._queue.done(error)
 
 
@@ -305,7 +314,7 @@ class _Processes(_Mappers):
         super().start(source)
 
     def _cancel(self) -> None:
-        self._cancelled = time.monotonic()
+        self._cancelled = min(self._cancelled, time.monotonic())
         super()._cancel()
 
     def _is_abandoned(self) -> bool:

@@ -2,8 +2,9 @@
 
 It does without ``threading.Condition``, whose Python code a KeyboardInterrupt can leave with the
 lock in the wrong state. Python runs signal handlers only at calls and loops, so the queue and its
-byte count change together with neither in between. The lock is reentrant because a handler or a
-finalizer may call ``close``.
+byte count change together with neither in between, and an item that has been removed is put back
+if a handler raises before it is returned. The lock is reentrant because a handler or a finalizer
+may call ``close``.
 """
 
 import math
@@ -177,30 +178,57 @@ class Repository(Generic[_T]):
             return item
         waiter = _Waiter(timeout)
         try:
-            self._getters.append(waiter)
-            while (item := self._try_take()) is _NOT_YET:
-                if not waiter.sleep():
-                    raise FeedTimeoutError(f"The repository had no item within {timeout} s.")
-            return item
-        finally:
-            self._getters.remove(waiter)
-            if self._getters and (self._ended or self._items):
-                _wake_first(self._getters)
+            try:
+                self._getters.append(waiter)
+                while (item := self._try_take()) is _NOT_YET:
+                    if not waiter.sleep():
+                        raise FeedTimeoutError(f"The repository had no item within {timeout} s.")
+            finally:
+                self._getters.remove(waiter)
+                if self._getters and (self._ended or self._items):
+                    _wake_first(self._getters)
+        except BaseException:
+            self._put_back(item)
+            raise
+        return item
 
     def _try_take(self) -> _T:
+        item: _T = _NOT_YET
+        try:
+            with self._lock:
+                if self._items:
+                    item, size = self._items[0]
+                    del self._items[0]
+                    self._bytes -= size
+                    if self._putters:
+                        _wake_first(self._putters)
+                elif self._failure is not None:
+                    # From its first traceback, which would otherwise grow with every call.
+                    raise self._failure[0].with_traceback(self._failure[1])
+                elif self._ended:
+                    item = END
+        except BaseException:
+            self._put_back(item)
+            raise
+        return item
+
+    def _put_back(self, item: _T) -> None:
+        """A producer may have taken its room. Better one item too many than one lost."""
+        if item is _NOT_YET or item is END:
+            return
+        size = 0 if self._max_bytes is None else bytes_in(item)
         with self._lock:
-            if self._items:
-                item, size = self._items[0]
-                del self._items[0]
-                self._bytes -= size
-                if self._putters:
-                    _wake_first(self._putters)
-                return item
-            if self._failure is not None:
-                # From its first traceback, which would otherwise grow with every call.
-                raise self._failure[0].with_traceback(self._failure[1])
-            nothing: _T = END if self._ended else _NOT_YET
-            return nothing
+            if self._ended != "close":
+                self._bytes += size
+                self._items.appendleft((item, size))
+                _wake_first(self._getters)
+
+    def _discard(self) -> None:
+        """Close, and drop the producer's error too, whose traceback leads back here."""
+        self.close()
+        with self._lock:
+            dropped, self._failure = self._failure, None
+        del dropped  # Outside the lock, like the items.
 
 
 def _wake_first(line: deque[_Waiter]) -> None:
