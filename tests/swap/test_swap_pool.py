@@ -350,6 +350,18 @@ def test_closing_leaves_no_thread_or_descriptor(make):
     assert process.num_fds() <= before[1]
 
 
+@pytest.mark.filterwarnings("ignore::ResourceWarning")
+def test_a_pool_that_is_dropped_while_open_leaves_no_thread(tmp_path, eventually):
+    before = set(threading.enumerate())
+    pool = SwapPool("1 MiB", directory=tmp_path)
+    token = pool.request(10, steps=[0])
+    with pool.__enter__().step(0):
+        pool[token][...] = 1
+    (thread,) = set(threading.enumerate()) - before
+    del pool
+    eventually(lambda: not thread.is_alive())
+
+
 def test_ragged_arrays_of_ten_times_the_budget_stay_within_it(tmp_path):
     code = """
         import re, sys

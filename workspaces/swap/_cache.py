@@ -59,7 +59,7 @@ class Cache:
         self.resident_bytes = 0
         self.seconds_stalled = 0.0
         self.frames = Frames(budget, device)
-        self._worker = Worker()
+        self._worker = Worker(self)
 
     def prepare(self) -> None:
         position = self._position

@@ -2,6 +2,7 @@
 
 import queue
 import threading
+import weakref
 from collections.abc import Callable
 
 
@@ -12,8 +13,10 @@ class Worker:
     which would stop a job that runs on in another thread.
     """
 
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+    def __init__(self, owner: object) -> None:
+        """The thread ends with ``owner``, should nobody call ``stop``."""
+        jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._jobs, self._owner = jobs, weakref.ref(owner, lambda _: jobs.put(None))
         # Not a Condition: Ctrl-C can leave one locked, and the thread would then never end.
         self._bell: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._finished = 0
