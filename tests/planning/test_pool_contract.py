@@ -175,6 +175,11 @@ def test_an_array_outlives_its_pool_and_a_reopened_pool_starts_afresh(pool):
     assert (kept == 9).all()
 
 
+def test_a_request_takes_numpys_numbers(pool):
+    token = pool.request(np.array(3), steps=np.arange(2), writes=np.array(1))
+    assert (token.shape, token.steps, token.writes) == ((3,), (0, 1), {1})
+
+
 def test_a_pool_without_arrays_works(pool):
     with pool:
         for step in (0, 5, 0):

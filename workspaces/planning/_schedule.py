@@ -74,8 +74,8 @@ def make_token(
     return token
 
 
-def _numbers(name: str, values: Numbers) -> tuple[int, ...]:
-    several = values if isinstance(values, Iterable) and not isinstance(values, str) else [values]
+def _numbers(name: str, values: Any) -> tuple[int, ...]:
+    several = values if np.iterable(values) and not isinstance(values, str) else [values]
     # From a list: tuples grown from generators pile up on the interpreter's free lists.
     return tuple([whole(name, value, 0) for value in several])
 
