@@ -52,7 +52,7 @@ def test_a_command_loads_no_other_and_writes_utf_8_in_any_locale():
         encoding="utf-8",
     )
     assert '[workspaces."Données"]' in output
-    assert output.endswith("['workspaces.cli._config']\n")
+    assert output.endswith("['workspaces.cli._terminal', 'workspaces.cli._config']\n")
 
 
 @pytest.mark.parametrize(

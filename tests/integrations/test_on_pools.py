@@ -99,7 +99,7 @@ def test_a_missing_engine_names_its_extra(python):
             try:
                 __import__(f"workspaces.integrations.{name}")
             except ImportError as error:
-                assert f"numpy-workspaces[{name}]" in error.__notes__[0]
+                assert f"extra {name!r}" in error.__notes__[0]
             else:
                 raise AssertionError(name)
     """)

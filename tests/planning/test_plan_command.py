@@ -151,4 +151,4 @@ def test_it_draws_the_packing(run, tmp_path, content):
 
 def test_a_plot_without_matplotlib_says_what_to_install(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    assert "numpy-workspaces[plot]" in run(PLAIN, "--plot", "out.png").output
+    assert "pip install matplotlib" in run(PLAIN, "--plot", "out.png").output

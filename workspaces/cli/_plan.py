@@ -1,11 +1,8 @@
 """``workspaces plan``: pack the buffers of a CSV file."""
 
-import contextlib
 import importlib.util
 import math
 import os
-import shutil
-from collections.abc import Iterator
 from pathlib import Path
 
 import click
@@ -13,6 +10,7 @@ import click
 from ..config import format_size
 from ..planning import plan
 from ..planning._table import format_table, read_table
+from ._saving import naming, save
 
 _PICTURES = (".png", ".svg", ".pdf")
 _TARGET = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -39,7 +37,7 @@ def command(
     """
     printing = output == Path("-")
     _check_targets(file, [path for path in (None if printing else output, plot) if path], plot)
-    with _naming(file):
+    with naming(file):
         table = read_table(file)
     alignment = math.lcm(alignment, table.alignment)
     found = plan(table.buffers, alignment=alignment, seconds=seconds, seed=seed)
@@ -47,11 +45,11 @@ def command(
     if printing:
         click.echo(format_table(table, found), nl=False)
     elif output:
-        _save(output, format_table(table, found))
+        save(output, format_table(table, found))
     if plot:
         from ..planning._picture import draw
 
-        _save(plot, draw(table, found, plot.suffix[1:].lower()))
+        save(plot, draw(table, found, plot.suffix[1:].lower()))
     summary = (
         f"buffers      {len(table.buffers)}\n"
         f"size         {found.size} ({format_size(found.size)})\n"
@@ -73,29 +71,4 @@ def _check_targets(file: Path, targets: list[Path], plot: Path | None) -> None:
     if plot and plot.suffix.lower() not in _PICTURES:
         raise click.UsageError(f"The name for --plot must end in one of {', '.join(_PICTURES)}.")
     if plot and not importlib.util.find_spec("matplotlib"):
-        raise click.UsageError("--plot needs matplotlib: pip install 'numpy-workspaces[plot]'")
-
-
-def _save(path: Path, content: bytes) -> None:
-    """Write a file so that a failure leaves the old one whole."""
-    with _naming(path):
-        if path.exists() and not path.is_file():
-            path.write_bytes(content)
-            return
-        target = path.resolve()
-        draft = target.with_name(f".workspaces-{os.urandom(8).hex()}")
-        try:
-            draft.write_bytes(content)
-            if target.exists():
-                shutil.copymode(target, draft)
-            draft.replace(target)
-        finally:
-            draft.unlink(missing_ok=True)
-
-
-@contextlib.contextmanager
-def _naming(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise click.ClickException(f"{path}: {error.strerror}") from None
+        raise click.UsageError("--plot needs the extra 'plot': pip install matplotlib")

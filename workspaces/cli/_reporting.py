@@ -14,8 +14,8 @@ import click
 from ..config import format_size
 from ..diagnostics._page import page_of
 from ..diagnostics._recorder import Document, Recorder, site_of
-from ._plan import _save
 from ._program import Outcome, Program, killed_by
+from ._saving import save
 from ._terminal import printable
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
@@ -77,7 +77,7 @@ class Reporter:
 
 def _write(path: Path, report: Document) -> None:
     text = json.dumps(report) + "\n" if path.suffix.lower() == ".json" else page_of(report)
-    _save(path, text.encode(errors="backslashreplace"))
+    save(path, text.encode(errors="backslashreplace"))
 
 
 def _ranking(report: Document) -> list[str]:

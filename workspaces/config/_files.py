@@ -152,7 +152,7 @@ def _yaml(text: str) -> object:
         import yaml
     except ImportError:
         raise ConfigurationError(
-            "reading YAML needs PyYAML: pip install 'numpy-workspaces[yaml]'"
+            "reading YAML needs the extra 'yaml': pip install PyYAML"
         ) from None
 
     @functools.cache  # Aliases of aliases would otherwise take exponential time.

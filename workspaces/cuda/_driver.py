@@ -26,7 +26,7 @@ def _load() -> tuple[Any, int]:
     except ImportError as error:
         raise CudaUnavailableError(
             "CUDA needs CuPy, which cannot be imported. Install the build for your CUDA, as with"
-            " pip install 'numpy-workspaces[cuda12]'."
+            " pip install cupy-cuda12x."
         ) from error
     if tuple(map(int, cupy.__version__.split(".")[:2])) < _LEAST_VERSION:
         raise CudaUnavailableError(f"CUDA needs CuPy 13.6 or later, not {cupy.__version__}.")

@@ -100,5 +100,5 @@ def needing(extra: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        error.add_note(f"This integration needs: pip install 'numpy-workspaces[{extra}]'")
+        error.add_note(f"This integration needs numpy-workspaces' extra {extra!r}.")
         raise
