@@ -72,7 +72,9 @@ class Tenant:
     def end(self) -> None:
         for record in list(self.arenas):
             if arena := _detach(self, record):
-                for scope in core.open_scopes(arena):  # A generator's may stay open for long.
+                scopes = core.open_scopes(arena)
+                unstand([scope for scope in scopes if scope in _standing])
+                for scope in scopes:  # A generator's may stay open for long.
                     scope.move(None)
                 _retire(arena)
 
@@ -223,17 +225,26 @@ def destroy(record: Record, *, all_threads: bool) -> None:
 def _dispose(arenas: Iterable[Arena]) -> None:
     """Retire arenas, and find new ones for the scopes of ``install`` that were in them."""
     for scope, (tenant, record) in list(_standing.items()):
-        with lock:
-            if scope not in _standing:
-                continue
-            arena, new = _arena_of(tenant, record)
-        if arena is not None and new:
-            arena.fill(lazily=True)
-        if scope.arena is not arena:
-            scope.move(arena)
+        _rehouse(scope, tenant, record)
     for arena in arenas:
         log.debug("Workspace %r destroys its arena in thread %r.", arena.id, arena.thread)
         _retire(arena)
+
+
+def _rehouse(scope: core.Scope, tenant: Tenant, record: Record) -> None:
+    """Move a scope to its thread's arena, and again if another thread destroyed that meanwhile."""
+    tried = scope.arena
+    while True:
+        with lock:
+            if scope not in _standing:
+                return
+            arena, new = _arena_of(tenant, record)
+        if arena is not None and new:
+            arena.fill(lazily=True)
+        if arena is tried:
+            return
+        if (tried := arena) is not scope.arena:
+            scope.move(arena)
 
 
 def _detach_all(record: Record) -> list[Arena]:

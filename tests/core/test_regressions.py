@@ -1,6 +1,7 @@
 """Faults that were found once, each in the smallest program that showed it."""
 
 import contextvars
+import threading
 
 import numpy as np
 import pytest
@@ -139,3 +140,38 @@ def test_resizing_a_survivor_past_the_limit_is_reported(on_limit):
     with pytest.raises(MemoryError, match="its memory_limit is 1 MiB"), workspace:
         survivor.resize(2**20, refcheck=False)
     assert survivor[:10].all()
+
+
+def in_a_thread(function, *args):
+    thread = threading.Thread(target=function, args=args)
+    thread.start()
+    thread.join()
+
+
+def test_two_destroys_at_once_leave_a_thread_installed(monkeypatch):
+    def destroy_meanwhile(arena, *, lazily):
+        monkeypatch.undo()
+        in_a_thread(workspaces.destroy_all, True)
+
+    workspaces.install("a")
+    monkeypatch.setattr(workspaces._arena.Arena, "fill", destroy_meanwhile)
+    workspaces.destroy_all()
+    assert owner(np.ones(3)) == "a"
+
+
+def test_an_installed_thread_preallocates_also_among_an_earlier_ones_survivors():
+    def work():
+        survivors.append(np.ones(10_000))
+        resident.append(Workspace("a").stats.resident_bytes)
+
+    survivors, resident = [], []
+    workspaces.install("a", initial_size="8 MiB")
+    in_a_thread(work)
+    in_a_thread(work)
+    assert min(resident) >= 8 * 2**20
+
+
+def test_a_thread_that_installed_and_ended_gets_no_new_arena():
+    in_a_thread(workspaces.install)
+    workspaces.configure()
+    assert workspaces.stats() == []

@@ -128,11 +128,6 @@ static __attribute__((cold)) Range *grow(Arena *arena, SpaceKind kind, uint64_t 
 {
     Space *space = &arena->spaces[kind];
     Segment *segment;
-    if (kind == SPACE_LARGE && arena->owed) {
-        if ((segment = space_prepare(arena, arena->habits, arena->owed, error)))
-            space_add(segment);
-        arena->owed = 0;
-    }
     fork_reclaim(arena);
     Range *range = fit(space->ranges, size);
     if (range)
@@ -147,8 +142,19 @@ static __attribute__((cold)) Range *grow(Arena *arena, SpaceKind kind, uint64_t 
     return segment->table;
 }
 
+static __attribute__((cold)) void preallocate_owed(Arena *arena)
+{
+    int error; /* the request itself will meet it, if it matters */
+    Segment *segment = space_prepare(arena, arena->habits, arena->owed, &error);
+    if (segment)
+        space_add(segment);
+    arena->owed = 0;
+}
+
 Range *space_take(Arena *arena, SpaceKind kind, uint64_t size, int *error)
 {
+    if (kind == SPACE_LARGE && arena->owed)
+        preallocate_owed(arena);
     Ranges *ranges = arena->spaces[kind].ranges;
     Range *range = kind == SPACE_LARGE ? fit_aside(arena, size) : NULL;
     if (!range && !(range = fit(ranges, size)) && !(range = grow(arena, kind, size, error)))
