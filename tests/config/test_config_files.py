@@ -234,7 +234,7 @@ def test_yaml_runs_no_code(read, tmp_path):
 
 def test_yaml_without_its_extra_says_what_to_install(read, monkeypatch):
     monkeypatch.setitem(sys.modules, "yaml", None)
-    with pytest.raises(ConfigurationError, match=r"pip install 'numpy-workspaces\[yaml\]'"):
+    with pytest.raises(ConfigurationError, match="pip install PyYAML"):
         read("a.yaml", "mode: normal")
 
 
