@@ -69,8 +69,9 @@ class Side:
         modules: dict[Path, list[pytest.Item]] = {}
         for item in session.items:
             modules.setdefault(item.path, []).append(item)
+        deadline = cpu_seconds() + self.seconds  # From here, so that slow imports leave time.
         for items in modules.values():
-            end = min(cpu_seconds() + self.seconds_per_module, self.seconds)
+            end = min(cpu_seconds() + self.seconds_per_module, deadline)
             for index, item in enumerate(items):
                 if cpu_seconds() > end:
                     self.log("unreached", len(items) - index)
