@@ -109,6 +109,7 @@ def run_modules(
         batch, waiting = waiting[:_BATCH], waiting[_BATCH:]
         plan = {
             "inside": inside,
+            "modules": [str(suite.root / module) for module in batch],
             "only": None if only is None else [each for each in only if module_of(each) in batch],
             "done": [name for name in run.outcomes if module_of(name) in batch],
             "seconds": seconds - run.seconds,
@@ -138,8 +139,6 @@ def _run_batch(suite: Suite, batch: list[str], plan: dict[str, object], run: Run
             running = None
             run.note(*values[:3])
             run.allocations += values[3]
-        elif kind == "collected" and values[1] == "failed":
-            run.note(*values)
         elif kind == "checked":
             run.modules.add(values[0])
         elif kind == "unreached":
@@ -163,8 +162,7 @@ def _child(suite: Suite, batch: list[str], plan: dict[str, object]) -> tuple[int
         arguments = [
             *_ARGUMENTS,
             *("-c", str(settings), "-m", suite.marks, f"--basetemp={folder / 'tmp'}"),
-            *(f"--rootdir={suite.root}", f"--confcutdir={suite.root}"),
-            *(str(suite.root / module) for module in batch),
+            *(f"--rootdir={suite.root}", f"--confcutdir={suite.root}", str(suite.root)),
         ]
         (folder / "plan").write_text(json.dumps({**plan, "log": str(log), "arguments": arguments}))
         script = Path(__file__).with_name("_suite_side.py")

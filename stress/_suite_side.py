@@ -40,6 +40,8 @@ class Side:
 
     def __init__(self, plan: dict[str, Any]) -> None:
         self.inside: bool = plan["inside"]
+        modules = [Path(each) for each in plan["modules"]]
+        self.paths = {*modules, *(folder for module in modules for folder in module.parents)}
         self.only = None if plan["only"] is None else set(plan["only"])
         self.done = set(plan["done"])
         self.seconds: float = plan["seconds"]
@@ -52,9 +54,13 @@ class Side:
         if os.getpid() == self.pid:
             self.log_file.write(json.dumps(entry) + "\n")
 
+    def pytest_ignore_collect(self, collection_path: Path) -> bool:
+        """The modules cannot be arguments: a conftest.py that skips would then stop pytest."""
+        return collection_path not in self.paths
+
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
-        if report.failed or (report.passed and report.nodeid.endswith(".py")):
-            self.log("collected", report.nodeid, report.outcome, report.longreprtext[-2000:])
+        if report.failed:
+            self.log("end", report.nodeid, "failed", report.longreprtext[-2000:], 0)
 
     def pytest_collection_modifyitems(self, items: list[pytest.Item]) -> None:
         items[:] = [
