@@ -101,7 +101,8 @@ static Arena *use(Home *home)
 {
     if (!home->arena) {
         const Backing *backing = home == homes && below(2) ? &file_backing : &ram_backing;
-        EXPECT((home->arena = arena_open(ledger, (Placement){backing, ".", GRAIN})));
+        Placement placement = {.backing = backing, .directory = ".", .alignment = GRAIN};
+        EXPECT((home->arena = arena_open(ledger, placement)));
         configure(home->arena);
     }
     home->uses++;
