@@ -84,7 +84,7 @@ class Side:
                     session._setupstate.teardown_exact(None)
                     break
                 self.run(item, items[index + 1] if index + 1 < len(items) else None)
-            core.check()
+            core.check(stray_reads=True)  # SciPy's sepfir2d reads past its arrays.
             self.log("checked", items[0].nodeid.partition("::")[0])
         return True
 

@@ -168,7 +168,7 @@ static void *deallocate(void *unused)
     for (unsigned turn = 0; !finished; turn++) {
         Arena *arena = homes[turn % HOMES].arena;
         if (arena) {
-            const char *fault = arena_check(arena);
+            const char *fault = arena_check(arena, false);
             EXPECT(!fault || !fprintf(stderr, "broken rule: %s\n", fault));
             arena_unpark(arena);
             arena_rest(arena);

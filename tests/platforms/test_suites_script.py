@@ -83,3 +83,22 @@ def test_the_command(match, status):
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == status, done.stdout + done.stderr
     assert ("No installed test module" if status else "numpy outside: 1/1") in done.stderr
+
+
+def test_the_check_between_modules_allows_stray_reads_but_no_stray_writes(python):
+    python("""
+        import ctypes
+        def fails(**options):
+            try:
+                core.check(**options)
+            except AssertionError:
+                return True
+        with Workspace("w", huge_pages="never"):
+            array = np.ones(100_000, np.uint8)
+            array.resize(10_000)
+            trim()
+            beyond = ctypes.c_char.from_address(array.ctypes.data + 50_001)
+            assert beyond.value == bytes(1) and fails() and not fails(stray_reads=True)
+            beyond.value = b"x"
+            assert fails(stray_reads=True)
+    """)

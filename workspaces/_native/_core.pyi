@@ -175,8 +175,11 @@ def trim_rest() -> None:
 def call_soon(function: Callable[[], bool], /) -> bool:
     """Have the main thread call it between bytecodes until it is false. False if it cannot."""
 
-def check() -> None:
-    """Raise AssertionError if any arena's records disagree."""
+def check(*, stray_reads: bool = False) -> None:
+    """Raise AssertionError if any arena's records disagree.
+
+    With ``stray_reads``, a page that is on record as released may have been read, but not written.
+    """
 
 def set_file_ranks(rules: tuple[tuple[str, int], ...], /) -> None:
     """A file has the rank of the first rule whose text is in its name, else RANK_OWN."""

@@ -238,7 +238,8 @@ void fork_reclaim(Arena *arena);
 /* ---- Inspection (inspect.c) ---- */
 
 uint64_t arena_in_core(Arena *arena);
-/* What is wrong with the arena's records, or NULL. */
-const char *arena_check(Arena *arena);
+/* What is wrong with the arena's records, or NULL. `stray_reads` allows for code that has read
+ * past its arrays. */
+const char *arena_check(Arena *arena, bool stray_reads);
 
 #endif

@@ -1,4 +1,6 @@
 /* Looking at a whole arena: what is really in RAM, and whether its records agree. */
+#include <string.h>
+
 #include "slabs.h"
 
 uint64_t arena_in_core(Arena *arena)
@@ -24,7 +26,19 @@ typedef struct {
     Count blocks;
     PageCounts pages;
     int64_t listed;
+    bool stray_reads;
 } Tally;
+
+/* Reading a page brings it in, but leaves it zero. */
+static bool is_unwritten(uint64_t from, uint64_t to)
+{
+    uint64_t page = (uint64_t)1 << pages_shift(), middle = from + round_down((to - from) / 2, page);
+    if (pages_seem_absent(from, to - from))
+        return true;
+    if (middle > from)
+        return is_unwritten(from, middle) && is_unwritten(middle, to);
+    return !*(const char *)from && !memcmp((void *)from, (void *)(from + 1), page - 1);
+}
 
 static bool is_all(const Segment *segment, Pick pick, Span pages)
 {
@@ -99,16 +113,17 @@ static const char *check_segment(const Segment *segment, Tally *tally)
         REQUIRE(is_all(segment, PICK_RESIDENT, run) && (run.from | run.to) % CHUNK == 0);
     if (segment->backing == &ram_backing && !segment->seal)
         for (Span rest = segment_span(segment), run; segment_next_run(segment, PICK_ABSENT, &rest, &run);)
-            REQUIRE(pages_seem_absent(run.from, run.to - run.from));
+            REQUIRE(tally->stray_reads ? is_unwritten(run.from, run.to)
+                                       : pages_seem_absent(run.from, run.to - run.from));
     tally->pages.resident += counts->resident;
     tally->pages.cached += counts->cached;
     tally->pages.spare += counts->spare;
     return NULL;
 }
 
-static const char *check(const Arena *arena)
+static const char *check(const Arena *arena, bool stray_reads)
 {
-    Tally tally = {0};
+    Tally tally = {.stray_reads = stray_reads};
     for (SpaceKind kind = SPACE_SMALL; kind <= SPACE_LONE; kind++) {
         uint64_t mapped = 0;
         tally.listed = 0;
@@ -136,10 +151,10 @@ static const char *check(const Arena *arena)
     return NULL;
 }
 
-const char *arena_check(Arena *arena)
+const char *arena_check(Arena *arena, bool stray_reads)
 {
     arena_lock(arena);
-    const char *fault = arena->state == ARENA_UNUSED ? NULL : check(arena);
+    const char *fault = arena->state == ARENA_UNUSED ? NULL : check(arena, stray_reads);
     arena_unlock(arena);
     return fault;
 }

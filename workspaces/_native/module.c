@@ -104,10 +104,13 @@ static PyObject *trim_rest(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(igno
     Py_RETURN_NONE;
 }
 
-static PyObject *check(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+static PyObject *check(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject *keywords)
 {
+    int stray_reads = false;
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$p", (char *[]){"stray_reads", NULL}, &stray_reads))
+        return NULL;
     for (Arena *arena = newest_arena; arena; arena = arena->older) {
-        const char *fault = arena_check(arena);
+        const char *fault = arena_check(arena, stray_reads);
         if (fault)
             return PyErr_Format(PyExc_AssertionError, "an arena's records break the rule: %s", fault);
     }
@@ -142,7 +145,7 @@ static PyMethodDef functions[] = {
     {"set_ordinary_huge", set_ordinary_huge, METH_VARARGS, NULL},
     {"held_bytes", held_bytes, METH_NOARGS, NULL},
     {"trim_rest", trim_rest, METH_NOARGS, NULL},
-    {"check", check, METH_NOARGS, NULL},
+    {"check", (PyCFunction)(void (*)(void))check, METH_VARARGS | METH_KEYWORDS, NULL},
     {0},
 };
 
