@@ -214,7 +214,8 @@ Leaving arena_leave(Arena *arena, Tag tag, bool standing)
     leaving.attend = leaving.breach.outcome != OUTCOME_NONE || arena->placement.backing->supplied;
     if (leaving.ended) {
         books_end(books, cycle);
-        if (books->cycles >= arena->attend_cycles && books->recent_peak == arena->attend_peak && arena->window) {
+        if (books->cycles >= arena->attend_cycles && books->recent_peak == arena->attend_peak &&
+            arena->window) {
             arena->attend_cycles += arena->window;
             books->recent_peak = books->live.bytes;
         }

@@ -153,7 +153,7 @@ void arena_untend(Arena *arena);
 /* Stop being tended, unless a scope is open or pages are idle. */
 bool arena_rest(Arena *arena);
 
-/* ---- Blocks (blocks.c) ---- */
+/* ---- Blocks (blocks.c, resize.c) ---- */
 
 /* 0 on failure. If `dirty` is given the request is for zeros, and the caller must clear that
  * span, for which it needs no lock. */

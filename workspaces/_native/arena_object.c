@@ -25,10 +25,13 @@ PyObject *breach_to_python(Breach b)
 
 /* ---- Ledger ---- */
 
-static PyObject *ledger_object_new(PyTypeObject *type, PyObject *arguments, PyObject *Py_UNUSED(keywords))
+static PyObject *ledger_object_new(PyTypeObject *type, PyObject *arguments,
+                                   PyObject *Py_UNUSED(keywords))
 {
     unsigned long long key;
-    LedgerObject *self = PyArg_ParseTuple(arguments, "K", &key) ? (LedgerObject *)PyType_GenericAlloc(type, 0) : NULL;
+    LedgerObject *self = PyArg_ParseTuple(arguments, "K", &key)
+                             ? (LedgerObject *)PyType_GenericAlloc(type, 0)
+                             : NULL;
     if (self && !(self->ledger = ledger_new(key))) {
         Py_DECREF((PyObject *)self);
         return no_room_for_records();
@@ -72,11 +75,10 @@ static PyType_Spec ledger_spec = {
     .name = "workspaces._native._core.Ledger",
     .basicsize = sizeof(LedgerObject),
     .flags = Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE,
-    .slots = (PyType_Slot[]){
-        {Py_tp_new, ledger_object_new},
-        {Py_tp_dealloc, ledger_dealloc},
-        {Py_tp_methods, ledger_methods},
-        {0}},
+    .slots = (PyType_Slot[]){{Py_tp_new, ledger_object_new},
+                             {Py_tp_dealloc, ledger_dealloc},
+                             {Py_tp_methods, ledger_methods},
+                             {0}},
 };
 
 /* ---- Arena ---- */
@@ -86,8 +88,11 @@ static const Backing *backing_named(const char *name)
     static const struct {
         const char *name;
         const Backing *backing;
-    } backings[] = {{"ram", &ram_backing}, {"file", &file_backing}, {"shared", &shared_backing},
-                    {"device", &device_backing}, {"pinnable", &pinnable_backing}};
+    } backings[] = {{"ram", &ram_backing},
+                    {"file", &file_backing},
+                    {"shared", &shared_backing},
+                    {"device", &device_backing},
+                    {"pinnable", &pinnable_backing}};
     for (unsigned i = 0; i < sizeof backings / sizeof *backings; i++)
         if (!strcmp(name, backings[i].name))
             return backings[i].backing;
@@ -163,20 +168,26 @@ static PyObject *arena_retire_method(PyObject *object, PyObject *Py_UNUSED(ignor
 
 static PyObject *arena_configure(PyObject *self, PyObject *arguments, PyObject *keywords)
 {
-    static char *names[] = {"spill", "max_size", "max_request", "retain_cycles", "overallocation",
-                            "limited", "refuse", "watch_escapes", "huge_from", "huge_zeros_from",
-                            "immediate", "pressed", "frugal", NULL};
+    static char *names[] = {"spill",          "max_size",
+                            "max_request",    "retain_cycles",
+                            "overallocation", "limited",
+                            "refuse",         "watch_escapes",
+                            "huge_from",      "huge_zeros_from",
+                            "immediate",      "pressed",
+                            "frugal",         NULL};
     int spill, limited, refuse, watch, immediate, pressed, frugal;
     unsigned long long max_size, max_request, retain, huge_from, huge_zeros_from;
     double overallocation;
     if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "iKKKdpppKKppp", names, &spill, &max_size,
                                      &max_request, &retain, &overallocation, &limited, &refuse,
-                                     &watch, &huge_from, &huge_zeros_from, &immediate, &pressed, &frugal))
+                                     &watch, &huge_from, &huge_zeros_from, &immediate, &pressed,
+                                     &frugal))
         return NULL;
     ARENA_OR(Py_NewRef(Py_None));
-    arena_set_rules(arena,
-                    (Rules){spill, max_size, max_request, retain, overallocation, limited, refuse, watch},
-                    (Habits){huge_from, huge_zeros_from, immediate, pressed, frugal});
+    arena_set_rules(
+        arena,
+        (Rules){spill, max_size, max_request, retain, overallocation, limited, refuse, watch},
+        (Habits){huge_from, huge_zeros_from, immediate, pressed, frugal});
     ((ArenaObject *)self)->watched = watch;
     Py_RETURN_NONE;
 }
@@ -204,7 +215,8 @@ static PyObject *arena_observe(PyObject *self, PyObject *Py_UNUSED(ignored))
     Books books = arena->books;
     arena->books.recent_peak = books.live.bytes;
     arena_unlock(arena);
-    return Py_BuildValue("(KKKK)", books.cycles, books.recent_peak, books.live.bytes, books.capacity);
+    return Py_BuildValue("(KKKK)", books.cycles, books.recent_peak, books.live.bytes,
+                         books.capacity);
 }
 
 static PyObject *arena_owe(PyObject *self, PyObject *arguments)
@@ -224,8 +236,10 @@ static PyObject *arena_owe(PyObject *self, PyObject *arguments)
     do {                                                                                           \
         ((ArenaObject *)self)->uses++;                                                             \
         RELEASED();                                                                                \
-        Py_BEGIN_ALLOW_THREADS statement;                                                          \
-        Py_END_ALLOW_THREADS arena_object_done((ArenaObject *)self);                               \
+        Py_BEGIN_ALLOW_THREADS                                                                     \
+        statement;                                                                                 \
+        Py_END_ALLOW_THREADS                                                                       \
+        arena_object_done((ArenaObject *)self);                                                    \
     } while (0)
 
 static PyObject *arena_preallocate_method(PyObject *self, PyObject *arguments)
@@ -323,7 +337,8 @@ static PyType_Spec arena_spec = {
                              {Py_tp_init, arena_init},
                              {Py_tp_dealloc, arena_dealloc},
                              {Py_tp_methods, arena_methods},
-                             {Py_tp_getset, (PyGetSetDef[]){{.name = "retired", .get = arena_retired}, {0}}},
+                             {Py_tp_getset,
+                              (PyGetSetDef[]){{.name = "retired", .get = arena_retired}, {0}}},
                              {0}},
 };
 
@@ -331,5 +346,6 @@ int add_arena_types(PyObject *module)
 {
     bool made = (ledger_type = (PyTypeObject *)PyType_FromSpec(&ledger_spec)) &&
                 (arena_type = (PyTypeObject *)PyType_FromSpec(&arena_spec));
-    return -(!made || PyModule_AddType(module, ledger_type) || PyModule_AddType(module, arena_type));
+    return -(!made || PyModule_AddType(module, ledger_type) ||
+             PyModule_AddType(module, arena_type));
 }

@@ -21,7 +21,7 @@
 
 /* What each live array carries, outside its memory. */
 typedef struct {
-    uint64_t stamp : 47;   /* its cycle's */
+    uint64_t stamp : 47; /* its cycle's */
     uint64_t spilled : 1;
     uint64_t external : 1; /* a spill outside the capacity, whose pages go when it dies */
     uint64_t standing : 1; /* made under `install`, so it cannot escape */
@@ -43,14 +43,21 @@ typedef struct {
 
 extern Ledger process_ledger;
 
-typedef enum { CAUSE_NONE, CAUSE_WORKSPACE, CAUSE_PROCESS, CAUSE_REQUEST, CAUSE_CAPACITY, CAUSE_SYSTEM } Cause;
+typedef enum {
+    CAUSE_NONE,
+    CAUSE_WORKSPACE,
+    CAUSE_PROCESS,
+    CAUSE_REQUEST,
+    CAUSE_CAPACITY,
+    CAUSE_SYSTEM
+} Cause;
 
 /* In rising order of weight: a cycle remembers its heaviest, latest breach. */
 typedef enum {
     OUTCOME_NONE,
-    OUTCOME_TINY,    /* served, being tiny; an error only if the limit is still exceeded at exit */
+    OUTCOME_TINY, /* served, being tiny; an error only if the limit is still exceeded at exit */
     OUTCOME_REFUSED,
-    OUTCOME_SERVED,  /* served, and an error at exit */
+    OUTCOME_SERVED, /* served, and an error at exit */
 } Outcome;
 
 /* A request that met a limit. */
@@ -165,10 +172,16 @@ static inline uint64_t books_parked(const Books *books)
     return atomic_load_explicit(&books->parked, memory_order_relaxed);
 }
 
-static inline uint64_t books_live(const Books *books) { return books->live.bytes - books_parked(books); }
+static inline uint64_t books_live(const Books *books)
+{
+    return books->live.bytes - books_parked(books);
+}
 
 /* The live bytes that count against the capacity. */
-static inline uint64_t books_within(const Books *books) { return books_live(books) - books->external; }
+static inline uint64_t books_within(const Books *books)
+{
+    return books_live(books) - books->external;
+}
 
 bool books_admit_slowly(Books *books, Tag *tag, uint64_t size);
 void books_grow(Books *books);

@@ -1,8 +1,8 @@
 /* NumPy's four callbacks.
  *
  * realloc may come without the GIL. The others come with it, but free on any thread, with an
- * exception pending or during shutdown: neither of those two may touch Python. The size that NumPy gives to
- * free is unreliable, and serves only as a guess.
+ * exception pending or during shutdown: neither of those two may touch Python. The size that NumPy
+ * gives to free is unreliable, and serves only as a guess.
  *
  * What no arena serves goes to the C library, not to NumPy's default handler, whose cache of
  * small blocks relies on the GIL and on that size.
@@ -100,7 +100,8 @@ static __attribute__((noinline)) void *allocate(Lane *lane, size_t size, bool ze
 static void *on_malloc(void *context, size_t size)
 {
     Lane *lane = context;
-    uint64_t parked = PARKING && lane->arena && !watch_all ? parking_take(lane->arena, lane->tag, size) : 0;
+    uint64_t parked =
+        PARKING && lane->arena && !watch_all ? parking_take(lane->arena, lane->tag, size) : 0;
     return parked ? (void *)parked : allocate(lane, size, false);
 }
 
@@ -150,8 +151,8 @@ Lane *lane_take(Scope *scope)
     } else {
         if (!(lane = aligned_alloc(GRAIN, round_up(sizeof *lane, GRAIN))))
             return no_room_for_records();
-        lane->handler = (PyDataMem_Handler){
-            "workspaces", 1, {lane, on_malloc, on_calloc, on_realloc, on_free}};
+        lane->handler =
+            (PyDataMem_Handler){"workspaces", 1, {lane, on_malloc, on_calloc, on_realloc, on_free}};
         if (!(lane->capsule = PyCapsule_New(&lane->handler, "mem_handler", NULL))) {
             free(lane);
             return NULL;

@@ -8,7 +8,8 @@ uint64_t arena_in_core(Arena *arena)
     uint64_t bytes = 0;
     arena_lock(arena);
     EACH_PAGED_SEGMENT(segment, arena)
-        for (Span rest = segment_span(segment), run; segment_next_run(segment, PICK_RESIDENT, &rest, &run);)
+        for (Span rest = segment_span(segment), run;
+             segment_next_run(segment, PICK_RESIDENT, &rest, &run);)
             bytes += pages_in_core(run.from, run.to - run.from);
     EACH_SEGMENT(segment, arena, SPACE_LONE)
         bytes += pages_in_core(segment->mapping.base, segment->mapping.size);
@@ -59,7 +60,8 @@ static const char *check_slab(const Segment *segment, const Range *range, Tally 
             continue;
         uint64_t address = slab->base + slot * slab->slot_size;
         REQUIRE(slab->tags[slot].bytes <= slab->slot_size);
-        REQUIRE(is_all(segment, PICK_BUSY, segment_around(segment, (Span){address, address + slab->slot_size})));
+        REQUIRE(is_all(segment, PICK_BUSY,
+                       segment_around(segment, (Span){address, address + slab->slot_size})));
         live++;
         pages |= slab_pages_of(slab, slot);
         tally->blocks.bytes += slab->tags[slot].bytes;
@@ -85,7 +87,8 @@ static const char *check_range(const Segment *segment, const Range *range, Tally
     if (segment->space == SPACE_SMALL)
         return check_slab(segment, range, tally);
     REQUIRE(range->payload[0] <= range->size);
-    REQUIRE(segment->space == SPACE_LONE || is_all(segment, PICK_BUSY, segment_around(segment, span)));
+    REQUIRE(segment->space == SPACE_LONE ||
+            is_all(segment, PICK_BUSY, segment_around(segment, span)));
     tally->blocks.arrays++;
     tally->blocks.bytes += range->payload[0];
     return NULL;
@@ -97,7 +100,8 @@ static const char *check_segment(const Segment *segment, Tally *tally)
     REQUIRE(pool_find(whole.from) == segment && pool_find(whole.to - 1) == segment);
     const Range *before = NULL;
     for (const Range *range = segment->table; range; before = range, range = range_after(range)) {
-        REQUIRE(range->before == before && range->start == (before ? range_end(before) : whole.from));
+        REQUIRE(range->before == before &&
+                range->start == (before ? range_end(before) : whole.from));
         const char *fault = check_range(segment, range, tally);
         if (fault)
             return fault;
@@ -112,7 +116,8 @@ static const char *check_segment(const Segment *segment, Tally *tally)
     for (Span rest = whole, run; segment_next_run(segment, PICK_HUGE, &rest, &run);)
         REQUIRE(is_all(segment, PICK_RESIDENT, run) && (run.from | run.to) % CHUNK == 0);
     if (segment->backing == &ram_backing && !segment->seal)
-        for (Span rest = segment_span(segment), run; segment_next_run(segment, PICK_ABSENT, &rest, &run);)
+        for (Span rest = segment_span(segment), run;
+             segment_next_run(segment, PICK_ABSENT, &rest, &run);)
             REQUIRE(tally->stray_reads ? is_unwritten(run.from, run.to)
                                        : pages_seem_absent(run.from, run.to - run.from));
     tally->pages.resident += counts->resident;
@@ -135,7 +140,8 @@ static const char *check(const Arena *arena, bool stray_reads)
             mapped += segment->mapping.size;
         }
         REQUIRE(mapped == arena->spaces[kind].mapped);
-        REQUIRE(kind == SPACE_LONE || tally.listed == ranges_count_listed(arena->spaces[kind].ranges));
+        REQUIRE(kind == SPACE_LONE ||
+                tally.listed == ranges_count_listed(arena->spaces[kind].ranges));
     }
     for (uint64_t i = 0; i < arena->recent_count; i++) {
         tally.blocks.arrays--;

@@ -29,7 +29,8 @@ static PyObject *locate(PyObject *Py_UNUSED(module), PyObject *array)
     uint64_t address;
     if (!data_of(array, &address))
         return NULL;
-    Segment *segment = PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA) ? pool_find(address) : NULL;
+    Segment *segment =
+        PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA) ? pool_find(address) : NULL;
     if (!segment || segment->backing != &shared_backing)
         Py_RETURN_NONE;
     return Py_BuildValue("(iK)", segment->mapping.file, address - segment->mapping.base);
@@ -40,7 +41,8 @@ static PyObject *exempt(PyObject *Py_UNUSED(module), PyObject *array)
     uint64_t address;
     if (!data_of(array, &address))
         return NULL;
-    Segment *segment = PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA) ? pool_find(address) : NULL;
+    Segment *segment =
+        PyArray_CHKFLAGS((PyArrayObject *)array, NPY_ARRAY_OWNDATA) ? pool_find(address) : NULL;
     if (segment)
         arena_exempt(segment, address);
     Py_RETURN_NONE;
@@ -112,7 +114,8 @@ static PyObject *check(PyObject *Py_UNUSED(module), PyObject *arguments, PyObjec
     for (Arena *arena = newest_arena; arena; arena = arena->older) {
         const char *fault = arena_check(arena, stray_reads);
         if (fault)
-            return PyErr_Format(PyExc_AssertionError, "an arena's records break the rule: %s", fault);
+            return PyErr_Format(PyExc_AssertionError, "an arena's records break the rule: %s",
+                                fault);
     }
     Py_RETURN_NONE;
 }
@@ -151,15 +154,18 @@ static PyMethodDef functions[] = {
 
 static int add_constants(PyObject *module)
 {
-#define CONSTANT(name) {#name, name}
+#define CONSTANT(name)                                                                             \
+    {                                                                                              \
+        #name, name                                                                                \
+    }
     const struct {
         const char *name;
         uint64_t value;
     } constants[] = {
-        CONSTANT(NO_LIMIT),        CONSTANT(RIPE),           CONSTANT(SPILL_REALLOCATE),
-        CONSTANT(SPILL_EXTERNAL),  CONSTANT(SPILL_FAIL),     CONSTANT(SPILL_EVERYTHING),
-        CONSTANT(CAUSE_WORKSPACE), CONSTANT(CAUSE_PROCESS),  CONSTANT(CAUSE_REQUEST),
-        CONSTANT(CAUSE_CAPACITY),  CONSTANT(OUTCOME_TINY),   CONSTANT(OUTCOME_REFUSED),
+        CONSTANT(NO_LIMIT),        CONSTANT(RIPE),          CONSTANT(SPILL_REALLOCATE),
+        CONSTANT(SPILL_EXTERNAL),  CONSTANT(SPILL_FAIL),    CONSTANT(SPILL_EVERYTHING),
+        CONSTANT(CAUSE_WORKSPACE), CONSTANT(CAUSE_PROCESS), CONSTANT(CAUSE_REQUEST),
+        CONSTANT(CAUSE_CAPACITY),  CONSTANT(OUTCOME_TINY),  CONSTANT(OUTCOME_REFUSED),
     };
     for (unsigned i = 0; i < sizeof constants / sizeof *constants; i++) {
         PyObject *value = PyLong_FromUnsignedLongLong(constants[i].value);
@@ -178,9 +184,9 @@ PyMODINIT_FUNC PyInit__core(void)
                                      .m_size = -1, .m_methods = functions};
     import_array();
     PyObject *module = PyModule_Create(&definition);
-    if (!module || exclusion_prepare(module) || add_constants(module) ||
-        add_arena_types(module) || add_scope_types(module) ||
-        add_watch_functions(module) || add_intervals(module) || add_supplied_functions(module)) {
+    if (!module || exclusion_prepare(module) || add_constants(module) || add_arena_types(module) ||
+        add_scope_types(module) || add_watch_functions(module) || add_intervals(module) ||
+        add_supplied_functions(module)) {
         Py_XDECREF(module);
         return NULL;
     }

@@ -17,7 +17,10 @@
 #define CHUNK ((uint64_t)1 << CHUNK_SHIFT)
 
 static inline uint64_t round_down(uint64_t n, uint64_t power) { return n & ~(power - 1); }
-static inline uint64_t round_up(uint64_t n, uint64_t power) { return (n + power - 1) & ~(power - 1); }
+static inline uint64_t round_up(uint64_t n, uint64_t power)
+{
+    return (n + power - 1) & ~(power - 1);
+}
 static inline uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
 static inline uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
 

@@ -15,7 +15,9 @@ uint64_t system_page_size(void) { return (uint64_t)sysconf(_SC_PAGESIZE); }
 /* POSIX_MADV_DONTNEED is only a hint, and zeroes nothing. */
 int system_drop(uint64_t address, uint64_t size)
 {
-    return mmap((void *)address, size, READ_WRITE, ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED ? errno : 0;
+    return mmap((void *)address, size, READ_WRITE, ANONYMOUS | MAP_FIXED, -1, 0) == MAP_FAILED
+               ? errno
+               : 0;
 }
 
 int system_populate(uint64_t address, uint64_t size)
@@ -58,7 +60,8 @@ int system_file_reserve(int file, uint64_t offset, uint64_t size)
     struct statvfs disk;
     if (fstat(file, &status) || fstatvfs(file, &disk))
         return errno;
-    uint64_t length = (uint64_t)status.st_size, holes = length - smaller((uint64_t)status.st_blocks * 512, length);
+    uint64_t length = (uint64_t)status.st_size,
+             holes = length - smaller((uint64_t)status.st_blocks * 512, length);
     if (disk.f_blocks && smaller(size, holes) > (uint64_t)disk.f_bavail * disk.f_frsize)
         return ENOSPC;
     return system_file_clear(file, offset, size);

@@ -35,7 +35,8 @@ static inline uint64_t parking_take(Arena *arena, Tag tag, uint64_t size)
         return 0;
     Books *books = &arena->books;
     uint64_t parked = books_parked(books) - size, live = GLIMPSE(books->live.bytes) - parked;
-    if (live > GLIMPSE(books->recent_peak) || live - GLIMPSE(books->external) > GLIMPSE(books->capacity))
+    if (live > GLIMPSE(books->recent_peak) ||
+        live - GLIMPSE(books->external) > GLIMPSE(books->capacity))
         return 0;
     parking_count(arena, parked);
     books->allocations++;
@@ -76,7 +77,8 @@ static inline bool parking_give(Segment *segment, uint64_t address)
     if (tag.stamp != arena->lot.stamp || tag.spilled || tag.exempt || (bay->parked && !fits) ||
         bay->parked == (1u << BAY_DEPTH) - 1)
         return false;
-    unsigned chosen = (unsigned)__builtin_ctzll(~bay->parked); /* a borrowed block may be forgotten */
+    unsigned chosen =
+        (unsigned)__builtin_ctzll(~bay->parked); /* a borrowed block may be forgotten */
     for (unsigned place = BAY_DEPTH; place--;) {
         if (!fits)
             PUT(bay->blocks[place], 0);
@@ -103,7 +105,8 @@ static inline void parking_forget(Arena *arena, uint64_t address, uint64_t size)
 static inline void parking_open(Arena *arena, Tag tag)
 {
     const Rules *rules = &arena->books.rules;
-    bool allowed = !rules->limited && !rules->watch_escapes && arena->placement.backing == &ram_backing;
+    bool allowed =
+        !rules->limited && !rules->watch_escapes && arena->placement.backing == &ram_backing;
     arena->lot.stamp = allowed ? tag.stamp : 0;
 }
 

@@ -1,7 +1,8 @@
 /* Walking the stack from inside NumPy's allocator, where no Python code may run.
  *
  * `_sites.py` supplies the rules that rank files. Python finds a frame's line by reading its code's
- * table from the start, which takes microseconds at the end of a long script, so answers are cached.
+ * table from the start, which takes microseconds at the end of a long script, so answers are
+ * cached.
  */
 #include "places.h"
 
@@ -49,8 +50,8 @@ static bool find_attribute(Attribute *attribute, const char *name)
     attribute->descriptor = frame_type ? PyObject_GetAttrString(frame_type, name) : NULL;
     Py_XDECREF(frame_type);
     Py_XDECREF(types);
-    return attribute->descriptor &&
-           (attribute->get = (descrgetfunc)PyType_GetSlot(Py_TYPE(attribute->descriptor), Py_tp_descr_get));
+    return attribute->descriptor && (attribute->get = (descrgetfunc)PyType_GetSlot(
+                                         Py_TYPE(attribute->descriptor), Py_tp_descr_get));
 }
 
 static unsigned cache_index(const void *pointer, long offset)
@@ -76,7 +77,8 @@ static uint32_t number_of(PyObject *name)
         return (uint32_t)PyLong_AsLong(known);
     Py_ssize_t number = PyList_Size(file_names);
     PyObject *value = PyLong_FromSsize_t(number);
-    bool stored = value && !PyList_Append(file_names, name) && !PyDict_SetItem(file_numbers, name, value);
+    bool stored =
+        value && !PyList_Append(file_names, name) && !PyDict_SetItem(file_numbers, name, value);
     Py_XDECREF(value);
     return stored ? (uint32_t)number : 0;
 }
@@ -89,7 +91,8 @@ static const Code *code_of(PyObject *frame)
     Code *entry = reference ? &codes[cache_index(code, 0)] : NULL;
     if (entry && entry->reference != reference) {
         PyObject *given = PyObject_GetAttr(code, filename_name);
-        PyObject *name = given ? PyUnicode_FromObject(given) : NULL; /* a subclass has its own hash */
+        PyObject *name =
+            given ? PyUnicode_FromObject(given) : NULL; /* a subclass has its own hash */
         uint32_t file = name ? number_of(name) : 0;
         if (file) {
             Py_XDECREF(entry->reference);
@@ -184,8 +187,10 @@ int add_place_functions(PyObject *module)
     bool made = (rules = PyTuple_New(0)) && (file_numbers = PyDict_New()) &&
                 (file_names = Py_BuildValue("[s]", "")) &&
                 (filename_name = PyUnicode_InternFromString("co_filename")) &&
-                find_attribute(&back_attribute, "f_back") && find_attribute(&offset_attribute, "f_lasti");
-    return -(!made || PyModule_AddFunctions(module, functions) ||
-             PyModule_AddIntMacro(module, RANK_OWN) || PyModule_AddIntMacro(module, RANK_INSTALLED) ||
-             PyModule_AddIntMacro(module, RANK_PLUMBING) || PyModule_AddIntMacro(module, RANK_RUNNER));
+                find_attribute(&back_attribute, "f_back") &&
+                find_attribute(&offset_attribute, "f_lasti");
+    return -(
+        !made || PyModule_AddFunctions(module, functions) ||
+        PyModule_AddIntMacro(module, RANK_OWN) || PyModule_AddIntMacro(module, RANK_INSTALLED) ||
+        PyModule_AddIntMacro(module, RANK_PLUMBING) || PyModule_AddIntMacro(module, RANK_RUNNER));
 }

@@ -18,6 +18,7 @@
 #endif
 
 /* An array of `size` bytes now lies in a block of `room`. */
-#define POISON_BEYOND(address, size, room) (UNPOISON(address, size), POISON((address) + (size), (room) - (size)))
+#define POISON_BEYOND(address, size, room)                                                         \
+    (UNPOISON(address, size), POISON((address) + (size), (room) - (size)))
 
 #endif

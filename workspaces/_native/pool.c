@@ -19,7 +19,8 @@ static bool has_leaves(uint64_t first_chunk, uint64_t end_chunk)
     for (uint64_t root = first_chunk / LEAF_SIZE; root * LEAF_SIZE < end_chunk; root++) {
         if (root >= POOL_ROOT_SIZE)
             return false;
-        if (!pool_root[root] && !(pool_root[root] = pages_map_records(LEAF_SIZE * sizeof(PoolEntry))))
+        if (!pool_root[root] &&
+            !(pool_root[root] = pages_map_records(LEAF_SIZE * sizeof(PoolEntry))))
             return false;
     }
     return true;

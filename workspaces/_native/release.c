@@ -20,7 +20,8 @@ static void sweep_span(Segment *segment, Span rest, Sweep *sweep)
     Span run;
     while (segment->seal != SEAL_LENT && sweep->released < sweep->wanted &&
            segment_next_run(segment, sweep->pick, &rest, &run)) {
-        /* The front is reused first, so the back goes; from a chunk's edge, to split no huge page. */
+        /* The front is reused first, so the back goes; from a chunk's edge, to split no huge page.
+         */
         uint64_t left = sweep->wanted - sweep->released;
         if (run.to - run.from > left)
             run.from = larger(run.from, round_down(run.to - left, CHUNK));

@@ -9,7 +9,10 @@ typedef struct {
     int64_t left; /* pages from the start of this word to the end of the span */
 } Walk;
 
-static inline uint64_t low_bits(int64_t n) { return n >= 64 ? ~0ull : n <= 0 ? 0 : (1ull << n) - 1; }
+static inline uint64_t low_bits(int64_t n)
+{
+    return n >= 64 ? ~0ull : n <= 0 ? 0 : (1ull << n) - 1;
+}
 
 static inline Walk walk_start(const Segment *segment, Span span)
 {
@@ -21,9 +24,13 @@ static inline Walk walk_start(const Segment *segment, Span span)
     return (Walk){segment->words + first / 64, low_bits(left) & ~0ull << first % 64, left};
 }
 
-static inline Walk walk_next(Walk w) { return (Walk){w.word + 1, low_bits(w.left - 64), w.left - 64}; }
+static inline Walk walk_next(Walk w)
+{
+    return (Walk){w.word + 1, low_bits(w.left - 64), w.left - 64};
+}
 
-#define EACH_WORD(w, segment, span) for (Walk w = walk_start(segment, span); w.mask; w = walk_next(w))
+#define EACH_WORD(w, segment, span)                                                                \
+    for (Walk w = walk_start(segment, span); w.mask; w = walk_next(w))
 
 /* The compiler's own is a library call unless the build targets one processor. */
 static inline uint64_t ones(uint64_t bits)
@@ -111,7 +118,8 @@ static int commit(Segment *segment, Span span)
     while (segment_next_run(segment, PICK_ABSENT, &rest, &run)) {
         int error = segment->backing->commit(&segment->mapping, run.from, run.to - run.from);
         if (error) {
-            for (rest = (Span){span.from, run.from}; segment_next_run(segment, PICK_ABSENT, &rest, &run);)
+            for (rest = (Span){span.from, run.from};
+                 segment_next_run(segment, PICK_ABSENT, &rest, &run);)
                 segment->backing->release(&segment->mapping, run.from, run.to - run.from);
             return error;
         }
@@ -160,7 +168,8 @@ void segment_vacate(Segment *segment, Span span)
 /* The segment is in no arena yet, so this leaves the counts to whoever adds it to one. */
 int segment_preallocate(Segment *segment, uint64_t size, bool huge)
 {
-    Span span = segment_around(segment, (Span){segment->mapping.base, segment->mapping.base + size});
+    Span span =
+        segment_around(segment, (Span){segment->mapping.base, segment->mapping.base + size});
     Span chunks = {segment->huge_from, round_down(span.to, CHUNK)};
     if (huge && chunks.from < chunks.to &&
         !pages_advise_huge(chunks.from, chunks.to - chunks.from, true))

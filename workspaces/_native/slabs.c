@@ -6,7 +6,10 @@
 #define SLAB_SHIFT 16
 _Static_assert(SLAB_SIZE == 1 << SLAB_SHIFT && SLAB_SIZE / RANGE_MIN <= 16, "`held` has 16 bits");
 
-static Slab **head_of(const Slab *slab) { return &slab->segment->arena->slabs[slab->slot_size / GRAIN]; }
+static Slab **head_of(const Slab *slab)
+{
+    return &slab->segment->arena->slabs[slab->slot_size / GRAIN];
+}
 
 static void unlist(Slab *slab)
 {

@@ -57,7 +57,8 @@ static inline uint32_t slab_next_slot(const Slab *slab)
 static inline unsigned slab_pages_of(const Slab *slab, uint32_t slot)
 {
     uint32_t offset = slot * slab->slot_size;
-    return 1u << (offset >> slab->page_shift) | 1u << ((offset + slab->slot_size - 1) >> slab->page_shift);
+    return 1u << (offset >> slab->page_shift) |
+           1u << ((offset + slab->slot_size - 1) >> slab->page_shift);
 }
 
 static inline bool slab_is_ready(const Slab *slab)

@@ -7,7 +7,10 @@
 #define ANNEX_SIZE (4 * MIB)
 #define DWARFED_BY 32
 
-static uint64_t clamp(uint64_t n, uint64_t low, uint64_t high) { return smaller(larger(n, low), high); }
+static uint64_t clamp(uint64_t n, uint64_t low, uint64_t high)
+{
+    return smaller(larger(n, low), high);
+}
 
 static Ranges *ranges_of(const Segment *segment)
 {
@@ -60,7 +63,8 @@ void space_remove(Segment *segment)
         segment->next->previous = segment->previous;
     space->mapped -= segment->mapping.size;
     PageCounts counts = segment->counts;
-    segment_account(segment, -(int64_t)counts.resident, -(int64_t)counts.cached, -(int64_t)counts.spare);
+    segment_account(segment, -(int64_t)counts.resident, -(int64_t)counts.cached,
+                    -(int64_t)counts.spare);
     pool_return(segment);
 }
 
@@ -212,8 +216,10 @@ static void demote(Segment *segment, uint64_t from, uint64_t to, uint64_t step)
  * unused ones nearby go too, as far as the pages of those that a slab's end may have cleared. */
 static void drop_records(const Segment *segment, Range *from, Range *to)
 {
-    uint64_t page = (uint64_t)1 << pages_shift(), margin = (SLAB_SIZE / RANGE_MIN + 1) * sizeof(Range);
-    uint64_t low = round_down((uint64_t)from - margin, page), high = round_up((uint64_t)to + margin, page);
+    uint64_t page = (uint64_t)1 << pages_shift(),
+             margin = (SLAB_SIZE / RANGE_MIN + 1) * sizeof(Range);
+    uint64_t low = round_down((uint64_t)from - margin, page),
+             high = round_up((uint64_t)to + margin, page);
     Range *end = segment_record(segment, segment->mapping.base + segment->mapping.size);
     while (from > segment->table && (uint64_t)from > low && from[-1].state == RANGE_UNUSED)
         from--;
@@ -227,7 +233,8 @@ void space_cool(Segment *segment, Span run)
     Range *unused = segment_record(segment, run.from) + 1;
     if (segment->space == SPACE_SMALL) {
         demote(segment, round_up(run.from, SLAB_SIZE), run.to, SLAB_SIZE);
-        for (uint64_t address = round_up(run.from + 1, SLAB_SIZE); address < run.to; address += SLAB_SIZE)
+        for (uint64_t address = round_up(run.from + 1, SLAB_SIZE); address < run.to;
+             address += SLAB_SIZE)
             if (segment_record(segment, address)->state != RANGE_UNUSED) {
                 drop_records(segment, unused, segment_record(segment, address));
                 unused = segment_record(segment, address) + 1;

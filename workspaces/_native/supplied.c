@@ -217,7 +217,8 @@ static PyObject *shun_segments(PyObject *Py_UNUSED(module), PyObject *object)
         arena_lock(arena);
         EACH_SEGMENT(segment, arena, SPACE_LARGE)
             if (!segment->seal && segment->backing->unmap == hand_back &&
-                segment->mapping.size >= OVERSIZED && segment->counts.resident < segment->mapping.size / 4)
+                segment->mapping.size >= OVERSIZED &&
+                segment->counts.resident < segment->mapping.size / 4)
                 space_seal(segment, SEAL_INHERITED);
         arena_unlock(arena);
     }
@@ -271,7 +272,8 @@ static PyObject *device_allocate(PyObject *Py_UNUSED(module), PyObject *argument
     starved = false;
     uint64_t address = arena_allocate(arena->arena, scope->tag, size, NULL);
     if (!address && starved)
-        return PyLong_FromLong(round_up(size, arena->arena->placement.alignment) < RANGE_MIN ? -1 : -2);
+        return PyLong_FromLong(round_up(size, arena->arena->placement.alignment) < RANGE_MIN ? -1
+                                                                                             : -2);
     if (address && (watch_all || arena->watched))
         watch_made(address, size);
     return PyLong_FromUnsignedLongLong(address);
@@ -296,9 +298,18 @@ static PyObject *finish(PyObject *number, void (*action)(Segment *, uint64_t), b
     return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
 }
 
-static PyObject *device_free(PyObject *Py_UNUSED(m), PyObject *n) { return finish(n, arena_free, true); }
-static PyObject *device_disown(PyObject *Py_UNUSED(m), PyObject *n) { return finish(n, arena_disown, true); }
-static PyObject *device_exempt(PyObject *Py_UNUSED(m), PyObject *n) { return finish(n, arena_exempt, false); }
+static PyObject *device_free(PyObject *Py_UNUSED(m), PyObject *n)
+{
+    return finish(n, arena_free, true);
+}
+static PyObject *device_disown(PyObject *Py_UNUSED(m), PyObject *n)
+{
+    return finish(n, arena_disown, true);
+}
+static PyObject *device_exempt(PyObject *Py_UNUSED(m), PyObject *n)
+{
+    return finish(n, arena_exempt, false);
+}
 
 static PyObject *describe_address(PyObject *Py_UNUSED(module), PyObject *number)
 {

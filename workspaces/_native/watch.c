@@ -95,7 +95,10 @@ static void log_event(uint64_t address, uint64_t size)
         lost++;
 }
 
-static Count at_peak(const Site *site) { return site->peak == peak_number ? site->at_peak : site->live; }
+static Count at_peak(const Site *site)
+{
+    return site->peak == peak_number ? site->at_peak : site->live;
+}
 
 static void mark_peak(void)
 {
@@ -180,7 +183,8 @@ static long find_or_add_site(Origin origin)
 /* Sites are added only under the GIL, so their origins can be read without the lock. */
 static long site_of(Origin origin)
 {
-    uint32_t *recent = &recent_sites[(origin.place + origin.via * 31) * SCATTER >> 40 & (RECENT_SITES - 1)];
+    uint32_t *recent =
+        &recent_sites[(origin.place + origin.via * 31) * SCATTER >> 40 & (RECENT_SITES - 1)];
     if (*recent < site_count && !memcmp(&sites[*recent].origin, &origin, sizeof origin))
         return *recent;
     long site = find_or_add_site(origin);
@@ -229,7 +233,9 @@ static void *noted(void *block, size_t size)
  * freed they claim one that NumPy does not cache; it uses the size for nothing else. */
 static size_t coarse(size_t size)
 {
-    return watch_all && size > 16 && size < UNCACHED_SIZE ? (size_t)2 << (63 - __builtin_clzll(size - 1)) : size;
+    return watch_all && size > 16 && size < UNCACHED_SIZE
+               ? (size_t)2 << (63 - __builtin_clzll(size - 1))
+               : size;
 }
 
 static void *wrapped_malloc(void *context, size_t size)
@@ -271,8 +277,8 @@ static int wrap_default_handler(void)
         return -1;
     wrapper = *handler;
     ordinary = handler->allocator;
-    wrapper.allocator =
-        (PyDataMemAllocator){ordinary.ctx, wrapped_malloc, wrapped_calloc, wrapped_realloc, wrapped_free};
+    wrapper.allocator = (PyDataMemAllocator){ordinary.ctx, wrapped_malloc, wrapped_calloc,
+                                             wrapped_realloc, wrapped_free};
     atomic_thread_fence(memory_order_release); /* other threads read the capsule under no lock */
     return PyCapsule_SetPointer(PyDataMem_DefaultHandler, &wrapper);
 }
@@ -343,9 +349,9 @@ static PyObject *list_sites(Arena *arena, bool peak)
         if (!site->live.arrays)
             continue;
         Origin origin = site->origin;
-        PyObject *row = Py_BuildValue("(OIKKOI)", place_file(origin.place), place_line(origin.place),
-                                      site->live.arrays, site->live.bytes, place_file(origin.via),
-                                      place_line(origin.via));
+        PyObject *row = Py_BuildValue("(OIKKOI)", place_file(origin.place),
+                                      place_line(origin.place), site->live.arrays, site->live.bytes,
+                                      place_file(origin.via), place_line(origin.via));
         if (!row || PyList_Append(list, row))
             Py_CLEAR(list);
         Py_XDECREF(row);
@@ -357,7 +363,8 @@ static PyObject *list_sites(Arena *arena, bool peak)
 static PyObject *live_sites(PyObject *Py_UNUSED(module), PyObject *arena)
 {
     EXCLUSIVE();
-    return list_sites(PyObject_TypeCheck(arena, arena_type) ? ((ArenaObject *)arena)->arena : NULL, false);
+    return list_sites(PyObject_TypeCheck(arena, arena_type) ? ((ArenaObject *)arena)->arena : NULL,
+                      false);
 }
 
 static PyObject *peak_sites(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))

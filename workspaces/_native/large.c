@@ -1,0 +1,147 @@
+/* Blocks with a range of their own: their zeros, their huge pages, and the sparse ones. */
+#include "blocks.h"
+
+#define DENSITY_PROBES 8
+#define LONE_SAMPLING 16 /* one free in so many */
+
+static uint64_t size_bit(uint64_t size) { return (uint64_t)1 << (63 - __builtin_clzll(size)); }
+
+/* ---- Placing ---- */
+
+/* Sparse zeros get a mapping of their own, as from malloc. In the large space they would drop
+ * warm pages to no purpose. */
+static uint64_t place_lone(Arena *arena, Tag tag, uint64_t size, int *error)
+{
+    Segment *segment =
+        pool_take(arena, SPACE_LONE, &ram_backing, NULL, round_up(size, CHUNK), size, error);
+    if (!segment)
+        return 0;
+    uint64_t base = segment->mapping.base;
+    if (size >= arena->habits.huge_zeros_from)
+        pages_advise_huge(base + CHUNK, round_down(size - 1, CHUNK) - CHUNK, true);
+    else /* the system's default may be "always" */
+        pages_advise_huge(base, segment->mapping.size, false);
+    segment->table->state = RANGE_TAKEN;
+    label_range(segment->table, tag, size);
+    space_add(segment);
+    return base;
+}
+
+/* Clear what may hold old bytes, except for the longest stretch, which is returned. */
+static Span clear_most(Segment *segment, Span block)
+{
+    Span rest = segment_around(segment, block), run, longest = {0, 0};
+    while (segment_next_run(segment, PICK_RESIDENT, &rest, &run)) {
+        run = (Span){larger(run.from, block.from), smaller(run.to, block.to)};
+        if (run.to - run.from > longest.to - longest.from) {
+            Span shorter = longest;
+            longest = run;
+            run = shorter;
+        }
+        if (run.from < run.to)
+            segment->backing->zero(run.from, run.to - run.from);
+    }
+    return longest;
+}
+
+/* The chunks under a span that may be huge: those it covers, and the last if nothing is on it. */
+static Span huge_chunks(const Segment *segment, Span span)
+{
+    Span last = {round_down(span.to, CHUNK), round_up(span.to, CHUNK)};
+    bool untouched = last.from >= span.from && !segment_count(segment, PICK_RESIDENT, last);
+    return (Span){round_up(span.from, CHUNK), untouched ? last.to : last.from};
+}
+
+static bool is_repeated(Arena *arena, uint64_t size)
+{
+    Demand *demand = &arena->demands[size * 0x9e3779b97f4a7c15 >> (64 - DEMAND_BITS)];
+    uint64_t cycle = arena->books.cycles;
+    if (demand->cycle != cycle)
+        *demand = (Demand){cycle, 0, demand->cycle + 1 == cycle ? demand->bytes : 0};
+    return (demand->bytes += size) <= demand->bytes_before;
+}
+
+int large_cover(Segment *segment, Span span, uint64_t size, uint64_t huge_from)
+{
+    bool huge =
+        size >= huge_from && segment->backing->huge_pages && round_up(span.from, CHUNK) < span.to;
+    Span chunks = huge ? huge_chunks(segment, span) : (Span){0, 0};
+    int error = space_use(segment, span, is_repeated(segment->arena, size));
+    if (!error && huge)
+        segment_advise(segment, chunks);
+    return error;
+}
+
+/* A fresh shared page is faulted in by two processes, which costs ten times its clearing. */
+static bool is_worth_clearing(const Segment *segment, Span span)
+{
+    if (segment->backing != &shared_backing)
+        return false;
+    span = segment_inside(segment, span);
+    return pages_in_core(span.from, span.to - span.from) > (span.to - span.from) / 2;
+}
+
+uint64_t large_place(Arena *arena, Tag tag, uint64_t size, Span *dirty, int *error)
+{
+    tag.zeroed = dirty && size >= VAST && arena->placement.backing == &ram_backing;
+    if (tag.zeroed && arena->sparse & size_bit(size))
+        return place_lone(arena, tag, size, error);
+    Range *range = space_take(arena, SPACE_LARGE, padded(arena, size), error);
+    if (!range)
+        return 0;
+    Segment *segment = pool_find(range->start);
+    Span span = {range->start, range_end(range)};
+    label_range(range, tag, size);
+    if (dirty) {
+        if (size >= VAST && !is_worth_clearing(segment, span))
+            release_span(segment, PICK_IDLE, segment_inside(segment, span));
+        *dirty = clear_most(segment, (Span){span.from, span.from + size});
+    }
+    const Habits *habits = &arena->habits;
+    if ((*error = large_cover(segment, span, size,
+                              dirty ? habits->huge_zeros_from : habits->huge_from))) {
+        space_give(segment, range, false);
+        return 0;
+    }
+    return range->start;
+}
+
+/* ---- Freeing ---- */
+
+static bool sample_is_sparse(Arena *arena, const Block *block)
+{
+    uint64_t page = segment_page(block->segment), present = 0;
+    for (uint64_t i = 0; i < DENSITY_PROBES; i++) {
+        uint64_t address = block->address + block->size / (2 * DENSITY_PROBES) * (2 * i + 1);
+        present += !pages_seem_absent(round_down(address, page), page);
+    }
+    bool sparse = present <= DENSITY_PROBES / 2;
+    arena->sparse =
+        sparse ? arena->sparse | size_bit(block->size) : arena->sparse & ~size_bit(block->size);
+    return sparse;
+}
+
+/* Pages that were never touched must not pass for a cache, nor for a preallocation. */
+static void give_sparse(Arena *arena, const Block *block)
+{
+    Segment *segment = block->segment;
+    Span rest = segment_inside(segment, (Span){block->address, range_end(block->range)}), run;
+    segment_vacate(segment, rest);
+    while (segment_next_run(segment, PICK_SPARE, &rest, &run))
+        segment->backing->populate(&segment->mapping, run.from, run.to - run.from);
+    space_give(segment, block->range, true);
+    arena->ceiling = smaller(arena->ceiling, arena->counts.resident - arena->counts.spare);
+}
+
+void large_give(Arena *arena, const Block *block, bool release)
+{
+    if (block->segment->space == SPACE_LONE) {
+        if (block->tag.zeroed && ++arena->lone_frees % LONE_SAMPLING == 0)
+            sample_is_sparse(arena, block);
+        space_remove(block->segment);
+    } else if (block->tag.zeroed && sample_is_sparse(arena, block)) {
+        give_sparse(arena, block);
+    } else {
+        space_give(block->segment, block->range, release);
+    }
+}
