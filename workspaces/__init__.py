@@ -7,9 +7,12 @@ for batch in batches:
 PYTEST_DONT_REWRITE: otherwise pytest warns of a plugin's package that was imported before it.
 """
 
+from typing import TYPE_CHECKING
+
 from ._arrays import detach, leverage, migrate, owner
 from ._errors import ConfigurationError, EscapeError, EscapeWarning, WorkspaceError
 from ._install import install, uninstall
+from ._lazy import loader as _loader
 from ._registry import configuration, configure
 from ._stats import Stats, physical_bytes, stats
 from ._workspace import Workspace, current, destroy_all, outside, trim
@@ -26,6 +29,9 @@ from .config import (
     Spill,
     WorkspaceConfiguration,
 )
+
+if not TYPE_CHECKING:  # A type checker would accept any name.
+    __getattr__ = _loader(__name__, "cuda diagnostics feed flow integrations planning swap testing")
 
 __all__ = [
     "Aggressiveness",

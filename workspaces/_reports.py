@@ -85,7 +85,7 @@ def find_escapes(id: str, arena: core.Arena, retain_cycles: int) -> str | None:
     lines = [f"  {site}" for site in sites[:_SITES_SHOWN]]
     if len(sites) > _SITES_SHOWN:
         lines.append(f"  and {len(sites) - _SITES_SHOWN} more lines")
-    span = f"their cycle and {retain_cycles} more" if retain_cycles else "their cycle"
+    span = f"the cycle and {retain_cycles} more" if retain_cycles else "the cycle"
     return "\n".join(
         [
             f"Workspace {id!r}: {_sites.count_arrays(arrays, size)}, outlived {span}. Made at:",

@@ -4,6 +4,7 @@ import copy
 import inspect
 import logging
 import pickle
+import shutil
 
 import attrs
 import numpy as np
@@ -281,3 +282,26 @@ class TestConfigure:
         python(code)
         code = 'print(Workspace("w").config.aggressiveness)'
         assert python(code, env={"WORKSPACES_AGGRESSIVENESS": "urgent"}) == "urgent\n"
+
+
+def test_subpackages_load_when_they_are_named(python):
+    python("""
+        assert "workspaces.testing" not in sys.modules
+        assert callable(workspaces.testing.assert_no_leak) and callable(workspaces.feed.prefetch)
+        assert callable(workspaces.integrations.asgi.WorkspaceMiddleware)
+        assert not hasattr(workspaces, "nonsense")
+    """)
+
+
+def test_a_checkout_that_was_not_built_says_so(python, tmp_path):
+    ignored = shutil.ignore_patterns("*.so", "__pycache__")
+    shutil.copytree(workspaces.__path__[0], tmp_path / "workspaces", ignore=ignored)
+    code = """
+        import sys
+        sys.meta_path = [each for each in sys.meta_path if "editable" not in repr(each).lower()]
+        try:
+            import workspaces
+        except ImportError as error:
+            print(error)
+    """
+    assert "build it with 'pip install -e .'" in python(code, prelude="")

@@ -45,7 +45,7 @@ def test_a_loops_locals_need_one_retained_cycle():
             local = np.ones(3)
     assert (workspace.stats.live_arrays, workspace.stats.escaped_arrays) == (1, 0)
     hoard.append(local)
-    with pytest.raises(EscapeError, match=r"1 array.*their cycle and 1 more"), workspace:
+    with pytest.raises(EscapeError, match=r"1 array.*the cycle and 1 more"), workspace:
         local = np.ones(3)
 
 

@@ -4,6 +4,12 @@ Each takes ``config``, ``id`` and ``options`` as ``Workspace`` does. They replac
 the id had. Workers in other processes also get the caller's ``configuration()``.
 """
 
+from typing import TYPE_CHECKING
+
+from .._lazy import loader as _loader
 from ._pools import initializer
+
+if not TYPE_CHECKING:  # A type checker would accept any name.
+    __getattr__ = _loader(__name__, "asgi dask ipython joblib ray")
 
 __all__ = ["initializer"]
