@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from . import _registry
+from . import _tenants
 from ._deallocator import Deallocator
 from ._errors import ConfigurationError, WorkspaceError
 from ._log import log
@@ -31,7 +31,7 @@ def install(id: str = "default", **options: Any) -> None:
     _warn_inside_task()
     uninstall()
     _installed = Workspace(id)
-    _registry.stand(_installed, _installed._record)
+    _tenants.stand(_installed, _installed._record)
     _patch_threads()
     log.debug("Workspace %r is installed.", id)
 
@@ -43,7 +43,7 @@ def uninstall() -> None:
     if threading.Thread.start is _patched_start:  # Otherwise it is wrapped in another's patch.
         threading.Thread.start = _patched_start.__wrapped__  # type: ignore
         _patched_start = None
-    _registry.unstand(_registry.standing(workspace))
+    _tenants.unstand(_tenants.standing(workspace))
 
 
 def _warn_inside_task() -> None:
@@ -98,7 +98,7 @@ def _wrap_run(thread: threading.Thread) -> Callable[[], None]:
         try:
             run()
         finally:
-            _registry.unstand(scopes)
+            _tenants.unstand(scopes)
 
     vars(thread)["run"] = run_installed
     return restore
@@ -109,10 +109,10 @@ def _stand_here() -> list[core.Scope]:
     if workspace is None:
         return []
     try:
-        scopes = [_registry.stand(workspace, workspace._record)]
+        scopes = [_tenants.stand(workspace, workspace._record)]
     except (WorkspaceError, MemoryError) as error:
         log.error("A new thread runs outside workspace %r: %s", workspace.id, error)
         return []
     if _installed is not workspace:  # Uninstalled meanwhile.
-        _registry.unstand(scopes)
+        _tenants.unstand(scopes)
     return scopes

@@ -6,13 +6,14 @@ import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-from . import _registry
+from . import _registry, _tenants
 from ._arena import Arena
 from ._errors import ConfigurationError
 from ._native import core
 from ._nests import arrays_in, is_device_array, root_of
-from ._registry import here, records
+from ._registry import records
 from ._stats import Stats, stats_of
+from ._tenants import here
 from .config import Configuration, OnEscape, WorkspaceConfiguration, call_options
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -101,7 +102,7 @@ class Workspace(core.Door):
 
         Inside the workspace's own block, this trims now and the rest follows at the exit.
         """
-        _registry.destroy(self._record, all_threads=False)
+        _tenants.destroy(self._record, all_threads=False)
 
     def __call__(self, function: _Function) -> _Function:
         """Decorate a function so that each call runs in the workspace."""
@@ -218,4 +219,4 @@ def trim() -> int:
 def destroy_all(all_threads: bool = False) -> None:
     """Destroy the calling thread's arena in every workspace, or every thread's."""
     for record in list(records.values()) if all_threads else list(here.arenas):
-        _registry.destroy(record, all_threads=all_threads)
+        _tenants.destroy(record, all_threads=all_threads)

@@ -126,6 +126,18 @@ def test_it_survives_destroy_replace_and_the_off_switch_in_every_thread():
         assert everywhere(here) == {"app"}
 
 
+def test_a_thread_that_can_get_no_new_arena_goes_outside_until_it_can(tmp_path, caplog):
+    install("app", location="file", directory=tmp_path)
+    tmp_path.rmdir()
+    workspaces.destroy_all()
+    configure(aggressiveness="urgent")
+    assert (here(), stats()) == (None, [])
+    assert "runs outside workspace 'app'" in caplog.text
+    tmp_path.mkdir()
+    configure()
+    assert here() == "app"
+
+
 def test_inside_a_running_task_it_warns():
     async def lifespan():
         install()

@@ -171,8 +171,9 @@ def test_preallocations_beyond_the_process_limit_get_a_warning():
         pass
     with pytest.warns(RuntimeWarning, match="10 MiB.*8 MiB"), Workspace("b", initial_size="5 MiB"):
         assert resident() <= 8 * MiB
-    with pytest.warns(RuntimeWarning, match="9 MiB"):
+    with pytest.warns(RuntimeWarning, match="9 MiB") as caught:
         configure(workspaces={"c": {"initial_size": "9 MiB"}})
+    assert caught[0].filename == __file__
 
 
 def test_peaceful_keeps_pages_until_the_machine_is_under_pressure(eventually):

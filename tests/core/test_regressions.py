@@ -84,7 +84,7 @@ def test_a_destroy_that_is_interrupted_leaves_no_hidden_arena_in_use(monkeypatch
     with workspace:
         pass
     with monkeypatch.context() as patch:
-        patch.setattr(workspaces._registry, "_retire", interrupt)
+        patch.setattr(workspaces._tenants, "retire", interrupt)
         with pytest.raises(KeyboardInterrupt):
             workspace.destroy()
     with workspace:

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import workspaces
-from workspaces import ConfigurationError, _registry, owner
+from workspaces import ConfigurationError, _tenants, owner
 from workspaces.integrations import initializer
 
 
@@ -69,7 +69,7 @@ def test_nothing_is_left_of_a_pools_threads(eventually):
     pool.close()
     pool.join()
     gc.collect()
-    eventually(lambda: not _registry._standing and not workspaces.stats())
+    eventually(lambda: not _tenants._standing and not workspaces.stats())
 
 
 def test_an_initializer_equals_its_copy_so_that_loky_reuses_its_workers():

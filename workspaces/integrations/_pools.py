@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from .. import _registry
+from .. import _tenants
 from .._install import install, uninstall
 from .._native import core
 from .._workspace import Workspace
@@ -41,11 +41,11 @@ class _Stay:
 
     def __init__(self, workspace: Workspace) -> None:
         self._scopes: list[core.Scope] = []  # For __del__, should the next line raise.
-        self._scopes.append(_registry.stand(workspace, workspace._record))
+        self._scopes.append(_tenants.stand(workspace, workspace._record))
 
     def __del__(self, finalizing: Any = sys.is_finalizing) -> None:
         if not finalizing():
-            _registry.unstand(self._scopes)
+            _tenants.unstand(self._scopes)
 
 
 def _leave_inherited_blocks() -> None:

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from .. import _registry
+from .. import _registry, _tenants
 from .._errors import ConfigurationError
 from .._native import core
 from .._workspace import Workspace
@@ -55,7 +55,7 @@ class WorkspacePlugin(WorkerPlugin):
         _serving.remove(worker)
         del worker.metrics["workspaces"], worker.monitor.get_process_memory
         if not _serving:
-            _registry.destroy(self._workspace._record, all_threads=True)
+            _tenants.destroy(self._workspace._record, all_threads=True)
             disown()
 
     def transition(self, key: Any, start: str, finish: str, **kwargs: Any) -> None:
