@@ -41,6 +41,17 @@ def test_arrays_that_are_never_alive_together_share_bytes():
     assert pool.size == 24000
 
 
+def test_arrays_that_are_all_alive_together_take_their_padded_sum():
+    pool = MemoryPool()
+    tokens = [pool.request(n, "u1", steps=[i, 9 - i, 4]) for i, n in enumerate([1, 0, 65, 64])]
+    assert (pool.size, pool.lower_bound) == (256, 256)
+    with pool:
+        for i in range(4):
+            write(pool, i, tokens[i], i)
+        with pool.step(4):
+            assert all((pool[token] == i).all() for i, token in enumerate(tokens))
+
+
 def test_a_memory_pool_keeps_what_spans_the_pass_or_is_read_first():
     pool = MemoryPool()
     spanning = pool.request(1, steps=[0, 3])

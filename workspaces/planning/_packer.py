@@ -3,6 +3,7 @@
 A *part* is a run of buffers whose lifetimes chain together; parts do not affect each other.
 """
 
+import functools
 import heapq
 
 import numpy as np
@@ -30,8 +31,13 @@ class Packer:
         self._offset = np.zeros_like(size)
         self._failures = np.zeros(len(times), np.int64)
         self._allowance = allowance
-        self._random = np.random.default_rng(seed)
+        self._seed = seed
         self.lower_bound = int(loads(self._start, self._end, self._size).max())
+
+    @functools.cached_property
+    def _random(self) -> "np.random.Generator":
+        """Made only for a search: importing ``numpy.random`` takes 6 MiB."""
+        return np.random.default_rng(self._seed)
 
     def pack(self) -> Ints:
         """Return the offsets, in the order in which the buffers were given."""

@@ -1,6 +1,7 @@
 """``MemoryPool``: requests, steps and tokens, over a store that holds the bytes."""
 
 import contextlib
+import itertools
 import threading
 from collections.abc import Iterator
 from typing import Any, ClassVar, Protocol, Self
@@ -170,7 +171,9 @@ class MemoryPool:
                 schedule = Schedule(self._tokens, self._default_policy)
                 lives, alignment = self._to_plan(schedule)
                 buffers = [Buffer(life.nbytes, *schedule.span(life)) for life in lives]
-                found = plan(buffers, alignment=alignment, seconds=self._seconds)
+                found = _stack(buffers, alignment) or plan(
+                    buffers, alignment=alignment, seconds=self._seconds
+                )
                 self._planned = Layout(
                     schedule, found, dict(zip(lives, found.offsets, strict=True))
                 )
@@ -182,6 +185,18 @@ class MemoryPool:
 
     def _open(self, layout: Layout, position: Position) -> Store:
         return _Block(layout, position)
+
+
+def _stack(buffers: list[Buffer], alignment: int) -> Plan | None:
+    """Lay buffers end to end if they are all alive together, as those that last always are.
+
+    No plan is smaller, and the planner would bring 1 MiB of NumPy's code into RAM to find that out.
+    """
+    if max((b.start for b in buffers), default=0) >= min((b.end for b in buffers), default=1):
+        return None
+    padded = (-(-buffer.size // alignment) * alignment for buffer in buffers)
+    *offsets, size = itertools.accumulate(padded, initial=0)
+    return Plan(tuple(offsets), size, whole("the arrays' total size", size, 0))
 
 
 class _Block:
