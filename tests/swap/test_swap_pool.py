@@ -362,14 +362,17 @@ def test_a_pool_that_is_dropped_while_open_leaves_no_thread(tmp_path, eventually
     eventually(lambda: not thread.is_alive())
 
 
-def test_ragged_arrays_of_ten_times_the_budget_stay_within_it(tmp_path):
-    code = """
+MEASURING = """
         import re, sys
         from workspaces.swap import SwapPool
 
         def kib(name):
             return int(re.search(name + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
+"""
 
+
+def test_ragged_arrays_of_ten_times_the_budget_stay_within_it(tmp_path):
+    code = """
         def job(pool, sizes):
             tokens = [pool.request(n, "u1", steps=i) for i, n in enumerate(sizes)]
             with pool:
@@ -386,10 +389,42 @@ def test_ragged_arrays_of_ten_times_the_budget_stay_within_it(tmp_path):
         job(SwapPool("16 MiB", directory=sys.argv[1]), sizes)
         print(sum(sizes) / 2**24, (kib("VmHWM") - start) / 2**14, (kib("VmRSS") - start) / 2**14)
     """
-    total, peak, left = map(float, python(code, tmp_path))
+    total, peak, left = map(float, python(MEASURING + code, tmp_path))
     assert total > 9.5
     assert 0.5 < peak < 1.15
     assert left < 0.15
+
+
+def test_small_arrays_give_their_ram_to_large_ones(tmp_path):
+    code = """
+        pool = SwapPool("16 MiB", directory=sys.argv[1])
+        steps = [[pool.request(100_000, "u1", steps=0, policy="temporal") for _ in range(160)]]
+        steps += [[pool.request(2**20, "u1", steps=i, policy="iteration_consist")] for i in (1, 2)]
+        steps += [[pool.request(15 * 2**20, "u1", steps=3)]]
+        pool.request(100_000, "u1", steps=range(4))  # lies above the others in the C heap
+        with pool:
+            start = kib("VmRSS")
+            for i, tokens in enumerate(steps):
+                with pool.step(i):
+                    for token in tokens:
+                        pool[token][:] = 1
+        print((kib("VmHWM") - start) / 2**14)
+    """
+    assert 0.9 < float(*python(MEASURING + code, tmp_path)) < 1.15
+
+
+def test_a_plan_that_needs_no_search_does_not_load_numpys_random_numbers():
+    code = """
+        import sys
+        from workspaces.swap import SwapPool
+
+        before = "numpy.random" in sys.modules
+        pool = SwapPool(8)
+        for i in range(3):
+            pool.request((), steps=i, policy="iteration_consist")
+        print(pool.size, before == ("numpy.random" in sys.modules))
+    """
+    assert python(code) == ["4096", "True"]
 
 
 def test_a_forked_child_can_neither_use_nor_spoil_the_pool(tmp_path):

@@ -1,6 +1,7 @@
 """The RAM of resident arrays, and its way to and from the swap file."""
 
 import contextlib
+import ctypes
 import mmap
 import weakref
 
@@ -15,6 +16,10 @@ from ._device import BLOCK, SwapDevice
 # From this size on, an array gets its own mapping, which wastes at most 3% on whole blocks.
 _LARGE = 2**17
 _HUGE = 2**22
+# Trimming the C heap costs the whole process page faults, so it waits for this much to gain.
+_TRIM_SHARE, _TRIM_LEAST = 32, 2**18
+
+_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # glibc's
 
 
 class Frame:
@@ -51,13 +56,16 @@ class Frames:
     """Makes, fills, saves and recycles frames. Only the pool's background thread calls it.
 
     The caller keeps the frames in use within the budget. Spare mappings, which save the page
-    faults of fresh ones, are kept in what is left of it.
+    faults of fresh ones, are kept in what is left of it. So is what the C heap keeps of small
+    frames that were freed.
     """
 
     def __init__(self, budget: int, device: SwapDevice) -> None:
         self._device = device
         self._room = budget  # less the frames in use and the spares
         self._spares: dict[int, list[Frame]] = {}  # by mapped length; no list is empty
+        self._left_in_heap = 0
+        self._worth_trimming = max(budget // _TRIM_SHARE, _TRIM_LEAST)
         # Small frames are not aligned to blocks, so they travel through here.
         self._staging = np.frombuffer(_map(_LARGE), np.uint8)
         self.bytes_read = self.bytes_written = 0
@@ -74,6 +82,9 @@ class Frames:
                 mapping = self._take_spare(oldest)
             else:
                 self._take_spare(oldest)
+        if not large:
+            self._left_in_heap = max(self._left_in_heap - nbytes, 0)
+        self._trim_heap(keep=self._room)
         if mapping is None:
             frame = Frame(nbytes, _map(length) if large else bytearray(nbytes + ALIGNMENT))
         else:
@@ -103,10 +114,18 @@ class Frames:
             self._spares.setdefault(len(frame.storage), []).append(frame)
         else:
             self._room += frame.nbytes
+        if not large:
+            self._left_in_heap += frame.nbytes
 
     def drop_spares(self) -> None:
         while self._spares:
             self._take_spare(next(iter(self._spares)))
+        self._trim_heap(keep=0)
+
+    def _trim_heap(self, keep: int) -> None:
+        if _malloc_trim and self._left_in_heap - keep > self._worth_trimming:
+            _malloc_trim(ctypes.c_size_t(0))
+            self._left_in_heap = 0
 
     def _take_spare(self, length: int) -> mmap.mmap:
         frame = self._spares[length].pop()
