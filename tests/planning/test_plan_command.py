@@ -1,6 +1,9 @@
 """``workspaces plan``, from files as people save them."""
 
 import csv
+import os
+import pty
+import subprocess
 import sys
 
 import pytest
@@ -75,7 +78,7 @@ def test_a_file_from_a_spreadsheet_plans_the_same(run, tmp_path, content):
         (",0,1,4", "id is missing"),
         ("d,0,1,4,096", "it has 5 cells, but the header has 4"),
         ("a,0,1,4", "the id 'a' is already on line 4"),
-        ('"d,0,1,4\ne,0,1,4', "lower is missing"),
+        ('"d,0,1,4\ne,0,1,4', "a quote is left open"),
     ],
     ids=lambda value: value[:20],
 )
@@ -95,6 +98,7 @@ def test_a_bad_row_is_named_by_its_line_and_nothing_is_lost(run, tmp_path, row, 
         ("id,begin,end,size\n", [], "line 1: the header lacks lower and upper"),
         ("id,lower,upper,size,Size\n", [], "two columns are called size"),
         ("id;lower;upper;size\na;0;1;1.000\n", [], "could be thousands or decimals"),
+        ('id,lower,upper,size,note\na,0,1,4,"big\nb,0,1,4,\n', [], "line 2: a quote is left open"),
         (b"PK\x03\x04\x14\x00\x06\x00", [], "not CSV text"),
         (PLAIN, ["-o", "./in.csv"], "would be overwritten"),
         (PLAIN, ["-o", "absent/out.csv"], "there is no folder absent"),
@@ -135,6 +139,16 @@ def test_ids_stay_text_in_a_spreadsheet_and_read_back_the_same(run, tmp_path):
     assert b'\n"a;=1+1",' in written
     run(written, "-o", "again.csv")
     assert (tmp_path / "again.csv").read_bytes() == written
+
+
+def test_an_id_cannot_steer_the_terminal(tmp_path):
+    (tmp_path / "in.csv").write_text("id,lower,upper,size\n\x1b[2Ja,0,1,4\n")
+    screen, terminal = pty.openpty()
+    command = [sys.executable, "-m", "workspaces", "plan", tmp_path / "in.csv", "-o", "-"]
+    subprocess.run(command, stdout=terminal, check=True, timeout=120)
+    os.close(terminal)
+    with open(screen, "rb") as shown:
+        assert [shown.readline(), shown.readline()][1] == rb"\x1b[2Ja,0,1,4,0" + b"\r\n"
 
 
 def test_offsets_satisfy_both_the_option_and_the_column(run):

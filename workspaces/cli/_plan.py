@@ -3,6 +3,7 @@
 import importlib.util
 import math
 import os
+import sys
 from pathlib import Path
 
 import click
@@ -11,6 +12,7 @@ from ..config import format_size
 from ..planning import plan
 from ..planning._table import format_table, read_table
 from ._saving import naming, save
+from ._terminal import printable
 
 _PICTURES = (".png", ".svg", ".pdf")
 _TARGET = click.Path(dir_okay=False, writable=True, path_type=Path)
@@ -43,7 +45,7 @@ def command(
     found = plan(table.buffers, alignment=alignment, seconds=seconds, seed=seed)
 
     if printing:
-        click.echo(format_table(table, found), nl=False)
+        _print(format_table(table, found))
     elif output:
         save(output, format_table(table, found))
     if plot:
@@ -57,6 +59,14 @@ def command(
         f"efficiency   {math.floor(1000 * found.efficiency) / 10}%"
     )
     click.echo(summary, err=printing)
+
+
+def _print(content: bytes) -> None:
+    if sys.stdout.isatty():
+        lines = content.decode("utf-8-sig", "surrogateescape").split("\n")
+        content = "\n".join(map(printable, lines)).encode()
+    with naming("standard output"):
+        click.echo(content, nl=False)
 
 
 def _check_targets(file: Path, targets: list[Path], plot: Path | None) -> None:

@@ -15,7 +15,7 @@ def save(path: Path, content: bytes) -> None:
         if path.exists() and not path.is_file():
             path.write_bytes(content)
             return
-        target = path.resolve()
+        target = Path(os.path.realpath(path))
         draft = target.with_name(f".workspaces-{os.urandom(8).hex()}")
         try:
             draft.write_bytes(content)
@@ -27,7 +27,7 @@ def save(path: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def naming(path: Path) -> Iterator[None]:
+def naming(path: Path | str) -> Iterator[None]:
     """Turn an error of the system into one line that names the file."""
     try:
         yield

@@ -123,10 +123,13 @@ def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
 
 def _rows(lines: list[str], skipped: int, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     """Yield the rows that are not blank, each with the number of the line that it starts on."""
-    reader = csv.reader(lines[skipped:], delimiter=delimiter, skipinitialspace=True)
+    # An open quote takes in all later rows without complaint, and then the empty line too.
+    reader = csv.reader([*lines[skipped:], ""], delimiter=delimiter, skipinitialspace=True)
     line = skipped + 1
     try:
         for cells in reader:
+            if line < len(lines) < skipped + reader.line_num:
+                raise PlanningError(f"line {line}: a quote is left open.")
             if any(cells := [cell.strip() for cell in cells]):
                 yield line, cells
             line = skipped + reader.line_num + 1
