@@ -31,10 +31,11 @@ class Workspace(core.Door):
     if the caller is already in a workspace or in ``outside()``.
     """
 
-    __slots__ = ("__weakref__", "_agreed", "_defer", "_options", "_replace")
     _record: _registry.Record
-    _options: Mapping[str, Any] | None
-    _agreed: Mapping[str, Any] | None
+    _defer = _replace = False
+    _options: Mapping[str, Any] | None = None
+    _agreed: Mapping[str, Any] | None = None
+    """The workspace's options when this handle's were last found to fit them."""
 
     def __init__(
         self,
@@ -46,11 +47,9 @@ class Workspace(core.Door):
         **options: Any,
     ) -> None:
         self._record = _record_of(id)
-        self._defer = defer
-        self._options = None
+        self._defer, self._replace = defer, replace
         if options or replace or config is not None:
-            self._options, self._replace = _parse(self._record, config, options), replace
-            self._agreed = None
+            self._options = _parse(self._record, config, options)
             if not defer:  # A library's options matter only if its workspace is really used.
                 self._reconcile()
         self._plain = not defer and self._options is None
@@ -65,11 +64,10 @@ class Workspace(core.Door):
         self._agreed = self._record.options
 
     def _target(self, standing: bool = False) -> Arena | int:
-        if not self._plain:
-            if self._defer and core.innermost() is not None:
-                return core.UNCHANGED
-            if self._options is not None and self._agreed is not self._record.options:
-                self._reconcile()
+        if self._defer and core.innermost() is not None:
+            return core.UNCHANGED
+        if self._options is not None and self._agreed is not self._record.options:
+            self._reconcile()
         arena = here.arenas.get(self._record)
         if arena is not None and not arena.retired:
             return arena
@@ -82,7 +80,7 @@ class Workspace(core.Door):
     @property
     def config(self) -> WorkspaceConfiguration:
         """The settings in force, merged from the options, ``configure``, environment and files."""
-        if not self._plain and self._options is not None and self._agreed is None:
+        if self._options is not None and self._agreed is None:
             return _registry.layers().resolve(self.id, self._options)
         return self._record.config
 
@@ -137,10 +135,9 @@ class Workspace(core.Door):
     def __reduce__(self) -> tuple[Any, ...]:
         if self._plain:
             return type(self), (self.id,)
-        if self._options is None:
-            return functools.partial(type(self), defer=self._defer), (self.id,)
+        config = None if self._options is None else WorkspaceConfiguration(**self._options)
         make = functools.partial(type(self), defer=self._defer, replace=self._replace)
-        return make, (self.id, WorkspaceConfiguration(**self._options))
+        return make, (self.id, config)
 
 
 Workspace.__signature__ = inspect.signature(  # type: ignore[attr-defined]
