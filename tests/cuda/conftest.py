@@ -40,10 +40,10 @@ def cupy(request, monkeypatch):
         gc.collect()
     workspaces.destroy_all(all_threads=True)
     with _segments.lock:
-        for gpu in _gpu._gpus.values():
+        for gpu in _gpu.gpus.values():
             gpu.limbo.flush()
         _segments.collect()
-        _gpu._gpus.clear()
+        _gpu.gpus.clear()
         _segments.chores.clear()
 
 

@@ -1,7 +1,8 @@
 """As much of CuPy as this package calls, on the CPU. A run against it is not a GPU result.
 
 It is built to expose mistakes. Work on a stream runs only when something waits for it, and holds
-addresses, not arrays. Device addresses cannot be read. A freed segment's bytes are gone.
+addresses, not arrays. Device addresses cannot be read. A freed segment's bytes are gone. As in
+CuPy, the default stream is that of whichever GPU is current, and the pool has a list per stream.
 """
 
 import collections
@@ -17,6 +18,7 @@ import numpy as np
 from workspaces._native import core
 
 MiB = 2**20
+LEGACY, PER_THREAD = 0, 2
 
 
 def host_view(address, shape, dtype, strides):
@@ -36,13 +38,17 @@ class OutOfMemoryError(MemoryError):
 
 
 class Machine:
-    """Two GPUs. Tests may set the first three attributes, and read the next four."""
+    """Two GPUs. Tests may set the first three attributes, and read the next six."""
 
     def __init__(self):
         self.total, self.misalignment, self.can_pin = 1024 * MiB, 0, True
         self.segments, self.pinned = {}, {}
         self.calls, self.copies = collections.Counter(), []
+        self.contexts, self.destroyed = set(), set()
         self.lock, self.local, self.queues = threading.RLock(), threading.local(), []
+
+    def while_destroying(self):
+        """CuPy lets other threads run here, while weak references still lead to the stream."""
 
     def held(self, device=0):
         return sum(size for size, _, _, owner in list(self.segments.values()) if owner == device)
@@ -52,6 +58,7 @@ class Machine:
 
     def set_device(self, device):
         self.local.device = device
+        self.contexts.add(device)
 
     def malloc(self, size):
         self.calls["malloc"] += 1
@@ -97,8 +104,8 @@ class Machine:
 class Queue:
     """A stream's work, which outlives the stream."""
 
-    def __init__(self, machine, device):
-        self.machine, self.device = machine, device
+    def __init__(self, machine, device, blocking=False):
+        self.machine, self.device, self.blocking = machine, device, blocking
         self.work, self.issued, self.finished = collections.deque(), 0, 0
         machine.queues.append(self)
 
@@ -106,6 +113,9 @@ class Queue:
         with self.machine.lock:
             self.work.append(work)
             self.issued += 1
+
+    def follow(self, other, position):
+        self.add(lambda: other.run(position))
 
     def run(self, until):
         with self.machine.lock:
@@ -115,7 +125,7 @@ class Queue:
 
 
 def stream_classes(machine):
-    handles, local = itertools.count(16), machine.local
+    handles, local, queues = itertools.count(16), machine.local, {}
 
     class Event:
         def __init__(self, disable_timing=False):
@@ -128,35 +138,74 @@ def stream_classes(machine):
         def synchronize(self):
             self.queue.run(self.position)
 
-    class Stream:
-        def __init__(self, null=False, non_blocking=False):
-            self.ptr = 0 if null else next(handles)
-            self.queues = {
-                n: Queue(machine, n) for n in ((0, 1) if null else [machine.get_device()])
-            }
+    class BaseStream:
+        def __init__(self, ptr):
+            self.ptr = ptr
+
+        def __eq__(self, other):
+            return isinstance(other, BaseStream) and self.ptr == other.ptr
+
+        def __hash__(self):
+            return self.ptr
 
         @property
         def queue(self):
-            return self.queues[machine.get_device()]
+            assert self.ptr not in machine.destroyed
+            if self.ptr not in (LEGACY, PER_THREAD):
+                return queues[self.ptr]
+            own, key = (
+                queues if self.ptr == LEGACY else vars(local),
+                ("queue", machine.get_device()),
+            )
+            return own.get(key) or own.setdefault(key, Queue(machine, key[1], bool(self.ptr)))
+
+        def _stack(self):
+            assert self.queue.device == machine.get_device()
+            return vars(local).setdefault(f"streams{self.queue.device}", [Stream.null])
 
         def __enter__(self):
-            vars(local).setdefault(f"streams{self.queue.device}", []).append(self)
+            self._stack().append(self)
             return self
 
         def __exit__(self, *_):
-            vars(local)[f"streams{self.queue.device}"].pop()
+            self._stack().pop()
+
+        def use(self):
+            self._stack()[-1] = self
+            return self
 
         def record(self, event):
-            assert event.device == self.queue.device
-            event.queue, event.position = self.queue, self.queue.issued
+            queue = self.queue
+            assert event.device == queue.device
+            for other in list(machine.queues) if self.ptr == LEGACY else ():
+                if other.blocking and other.device == queue.device:
+                    queue.follow(other, other.issued)
+            event.queue, event.position = queue, queue.issued
             return event
 
         def wait_event(self, event):
-            self.queue.add(event.synchronize)
+            self.queue.follow(event.queue, event.position)
+
+        @property
+        def done(self):
+            return self.queue.finished == self.queue.issued
 
         def synchronize(self):
-            queue = self.queue if self.ptr == 0 else next(iter(self.queues.values()))
-            queue.run(queue.issued)
+            self.queue.run(self.queue.issued)
+
+    class ExternalStream(BaseStream):
+        pass
+
+    class Stream(BaseStream):
+        def __init__(self, null=False, non_blocking=False, ptds=False):
+            super().__init__(LEGACY if null else PER_THREAD if ptds else next(handles))
+            if not null and not ptds:
+                queues[self.ptr] = Queue(machine, machine.get_device(), not non_blocking)
+
+        def __del__(self):
+            if self.ptr in queues:
+                machine.destroyed.add(self.ptr)
+                machine.while_destroying()
 
     def get_current_stream(device_id=-1):
         device = machine.get_device() if device_id == -1 else device_id
@@ -181,8 +230,9 @@ def stream_classes(machine):
         def mem_info(self):
             return machine.total - machine.held(self.id), machine.total
 
-    Stream.null = Stream(null=True)
-    return {each.__name__: each for each in (Event, Stream, Device, get_current_stream)}
+    Stream.null, Stream.ptds = Stream(null=True), Stream(ptds=True)
+    members = Event, Stream, ExternalStream, Device, get_current_stream
+    return {each.__name__: each for each in members}
 
 
 class Memory:
@@ -203,7 +253,7 @@ def pointer(memory, offset=0):
     return types.SimpleNamespace(mem=memory, ptr=memory.ptr + offset)
 
 
-def allocator_functions(machine):
+def allocator_functions(machine, get_current_stream):
     def raw_free(address, device):
         previous = machine.get_device()
         machine.set_device(device)
@@ -214,7 +264,19 @@ def allocator_functions(machine):
     def raw(size):
         return pointer(Memory(size, lambda n, _: machine.malloc(n), raw_free, machine.get_device()))
 
-    chosen = [raw]
+    def pooled(size):
+        free = lists[machine.get_device(), get_current_stream().ptr, size]
+        block = free.pop() if free else raw(size)
+        device = machine.get_device()
+        return pointer(Memory(size, lambda *_: block.ptr, lambda *_: free.append(block), device))
+
+    def free_all_blocks():
+        machine.calls["free_all_blocks"] += 1
+        for free in list(lists.values()):
+            free.clear()
+
+    lists, chosen = collections.defaultdict(list), [pooled]
+    machine.pool = types.SimpleNamespace(free_all_blocks=free_all_blocks)
 
     def get_allocator():
         return getattr(machine.local, "allocator", None) or chosen[0]
@@ -295,12 +357,15 @@ def array_functions(machine, cuda):
             launch(np.copyto, out, self)
             return out
 
-        def get(self, order="C", out=None):
+        def get(self, stream=None, order="C", out=None, blocking=True):
             machine.copies.append("down")
+            stream = stream or cuda.get_current_stream()
             out = np.empty(self.shape, self.dtype) if out is None else out
+            target = host_view(out.ctypes.data, out.shape, out.dtype, out.strides)
             with self.device:
-                launch(lambda x: np.copyto(out, x), self)
-                cuda.get_current_stream().synchronize()
+                launch(lambda x: np.copyto(target, x), self, stream=stream)
+                if blocking or not machine.is_pinned(out.ctypes.data):
+                    stream.synchronize()
             return out
 
         def set(self, arr, stream=None):
@@ -311,7 +376,9 @@ def array_functions(machine, cuda):
                 source = host_view(arr.ctypes.data, arr.shape, arr.dtype, arr.strides)
             else:
                 source = core.call_in(None, arr.copy)
-            launch(lambda x: np.copyto(x, source), self, stream=stream)
+            stream = stream or cuda.get_current_stream()
+            with self.device:
+                launch(lambda x: np.copyto(x, source), self, stream=stream)
 
     def empty(shape, dtype=float):
         # An outline has NumPy's geometry over memory that is never read.
@@ -322,19 +389,19 @@ def array_functions(machine, cuda):
         (array := empty(shape, dtype)).fill(fill_value)
         return array
 
-    def asarray(a):
+    def array(a):
         staged = core.call_in(None, lambda: a.astype(a.dtype.newbyteorder("=")))
-        (array := empty(a.shape, staged.dtype)).set(staged)
-        return array
+        (copy := empty(a.shape, staged.dtype)).set(staged)
+        return copy
 
-    return {each.__name__: each for each in (ndarray, empty, full, asarray)}
+    return {each.__name__: each for each in (ndarray, empty, full, array)} | {"asarray": array}
 
 
 def make():
     machine, cupy = Machine(), types.ModuleType("cupy")
     runtime = types.SimpleNamespace(
         CUDARuntimeError=CUDARuntimeError,
-        streamPerThread=2,
+        streamPerThread=PER_THREAD,
         getDeviceCount=lambda: 2,
         getDevice=machine.get_device,
         setDevice=machine.set_device,
@@ -357,14 +424,13 @@ def make():
             PythonFunctionAllocatorMemory=PythonFunctionAllocatorMemory,
         ),
         pinned_memory=types.SimpleNamespace(is_memory_pinned=machine.is_pinned),
-        **stream_classes(machine),
-        **allocator_functions(machine),
+        **(streams := stream_classes(machine)),
+        **allocator_functions(machine, streams["get_current_stream"]),
     )
-    pool = types.SimpleNamespace(free_all_blocks=lambda: machine.calls.update(["free_all_blocks"]))
     vars(cupy).update(
         array_functions(machine, cupy.cuda),
         __version__="14.0.0",
-        get_default_memory_pool=lambda: pool,
+        get_default_memory_pool=lambda: machine.pool,
         machine=machine,
     )
     return cupy

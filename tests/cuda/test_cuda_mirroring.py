@@ -74,6 +74,27 @@ def test_set_has_read_a_pinned_source_when_it_returns(cupy, pinning, stall):
     assert (array.get() == 1).all()
 
 
+def test_set_waits_on_the_gpu_that_it_copies_to(cupy, machine, pinning):
+    with cupy.cuda.Device(1):
+        array = cupy.empty(5000)
+    with pinning():
+        array.set(np.ones(5000))
+        np.full(5000, 2.0)
+    assert (array.get() == 1).all()
+
+
+def test_a_download_that_was_dropped_lands_in_no_other_array(cupy, pinning, stall):
+    array = cupy.full(5000, 1.0)
+    with pinning(on_escape="raise"):
+        stall()
+        array.get(blocking=False)
+        other = np.zeros(5000)
+        cupy.cuda.runtime.deviceSynchronize()
+        changed = bool(other.any())
+        del other
+    assert not changed
+
+
 def test_a_side_is_copied_only_when_it_is_stale(machine):
     value = Mirrored(np.zeros(4))
 

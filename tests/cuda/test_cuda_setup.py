@@ -90,6 +90,23 @@ def test_an_arena_cannot_change_its_device():
         workspaces.configure(defaults={"device": "cuda:0"})
 
 
+def test_an_array_that_dies_with_the_interpreter_calls_no_cupy(python):
+    python(
+        """
+        import cupy_stand_in
+        cupy = sys.modules["cupy"] = cupy_stand_in.make()
+
+        def stream(_, finalizing=sys.is_finalizing, end=os._exit, null=cupy.cuda.Stream.null):
+            return end(1) if finalizing() else null
+
+        cupy.cuda.get_current_stream = stream
+        with Workspace("gpu", device="cuda:0"):
+            np.kept = cupy.empty(5000).data.mem
+        """,
+        env={"PYTHONPATH": str(Path(__file__).parent)},
+    )
+
+
 def test_a_forked_child_keeps_pinned_arrays_and_calls_no_cuda(python):
     python(
         """

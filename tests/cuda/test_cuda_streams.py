@@ -2,12 +2,14 @@
 
 import random
 import threading
+import warnings
 
 import numpy as np
 import pytest
 
 import workspaces
 from workspaces import Workspace, owner
+from workspaces.cuda import Mirrored, _gpu
 from workspaces.feed import Repository
 from workspaces.flow import FlowController
 
@@ -61,6 +63,84 @@ def test_a_block_is_not_reused_under_a_stream(cupy, stall, case):
     assert all((each.get() == -1).all() for each in others)
 
 
+@pytest.mark.parametrize("way", ["with", "use", "wrapper"])
+def test_a_stream_that_only_works_in_place_is_waited_for(cupy, stall, way):
+    reader = new_stream(cupy)
+    with on_gpu():
+        source, result = cupy.full(SIZE, 1), cupy.empty(SIZE)
+        cupy.cuda.runtime.deviceSynchronize()
+
+        def read():
+            stall()
+            result[...] = source
+
+        if way == "use":
+            reader.use()
+            read()
+            cupy.cuda.Stream.null.use()
+        else:
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                stream = reader if way == "with" else cupy.cuda.ExternalStream(reader.ptr)
+            with stream:
+                read()
+            del stream
+        source = None
+        overwrite_free_blocks(cupy)
+    cupy.cuda.runtime.deviceSynchronize()
+    assert (result.get() == 1).all()
+
+
+def test_a_second_gpus_default_stream_is_waited_for_from_anywhere(cupy, machine):
+    second = Workspace("second", device="cuda:1", aggressiveness="peaceful")
+    with second:
+        stream, kept = new_stream(cupy), cupy.empty(SIZE)
+        result = cupy.full(SIZE, 1) + 1
+        with stream:
+            del kept
+    with _gpu._segments.lock:
+        _gpu.gpu_of("cuda:1").limbo.sweep()
+    with second, stream:
+        others = overwrite_free_blocks(cupy)
+    assert (result.get() == 2).all()
+    assert all((each.get() == -1).all() for each in others)
+
+
+def test_a_stream_is_not_asked_while_it_is_destroyed(cupy, machine):
+    with on_gpu() as w:
+        arrays = [cupy.empty(SIZE)]
+        with new_stream(cupy):
+            arrays.append(cupy.empty(SIZE))
+            machine.while_destroying = lambda: (arrays.clear(), w.trim())
+        cupy.empty(SIZE)
+        del machine.while_destroying
+    assert machine.destroyed
+
+
+def test_our_threads_make_no_context_on_a_gpu_that_is_not_in_use(cupy, machine, eventually):
+    cupy.cuda.runtime.setDevice(1)
+    second = Workspace("second", device="cuda:1", aggressiveness="urgent")
+    with second, FlowController(device="cuda:1") as flow:
+        flow.submit(lambda: cupy.full(SIZE, 1).size)
+    eventually(lambda: not machine.held(1))
+    assert machine.contexts == {1}
+
+
+def test_a_mirrored_value_waits_for_another_threads_own_default_stream(cupy, stall):
+    value = Mirrored(np.zeros(SIZE))
+
+    def add():
+        with cupy.cuda.Stream.ptds:
+            array = value.device(write=True)
+            stall()
+            array += 1
+
+    for _ in range(2):
+        (thread := threading.Thread(target=add)).start()
+        thread.join()
+    with cupy.cuda.Stream.ptds:
+        assert (value.host() == 2).all()
+
+
 def test_two_streams_keep_memory_flat_and_one_is_fast_again(cupy, machine):
     with on_gpu(on_escape="raise"):
         streams = [new_stream(cupy), cupy.cuda.Stream.null]
@@ -97,6 +177,34 @@ def test_a_random_program_on_lanes_gives_what_it_gives_serially(cupy, seed):
                     step(target, source, number)
                 flow.register_action(context, target, source)
     np.testing.assert_array_equal(data.get(), expected)
+
+
+def test_cupys_pool_does_not_hand_a_lane_the_result_that_its_submitter_is_reading(cupy, stall):
+    dropped = threading.Event()
+    with FlowController(1, device="cuda:0") as flow:
+        first = flow.submit(cupy.full, SIZE, 1)
+        flow.submit(lambda: dropped.wait(30) and cupy.full(SIZE, -1))
+        stall()
+        result = first.result() + 1
+        del first
+        dropped.set()
+    assert (result.get() == 2).all()
+
+
+def test_a_cancelled_operation_keeps_an_action_before_those_after_it(cupy, stall):
+    array, go = cupy.full(SIZE, 0), threading.Event()
+    with FlowController(2, device="cuda:0") as flow:
+        other = cupy.empty(1)
+        flow.submit(go.wait, 30, writes=other)
+        flow.prepare_action(cupy.empty(1))  # So that the action is not on that operation's lane.
+        with flow.prepare_action(array) as context:
+            stall()
+            array.fill(1)
+        flow.register_action(context, array)
+        assert flow.submit(int, writes=[array, other]).cancel()
+        go.set()
+        flow.wait(array)
+        assert (array.get() == 1).all()
 
 
 def test_lanes_have_their_own_streams_and_the_submitters_workspace(cupy):

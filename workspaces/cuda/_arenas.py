@@ -6,8 +6,6 @@ Unlike other arenas, these are told of every entry (``_wake``) and exit (``_left
 import contextvars
 import functools
 import threading
-from collections.abc import Callable
-from typing import Any
 
 from .. import _deallocator, _learning
 from .._arena import Arena, native_limit
@@ -15,8 +13,8 @@ from .._log import log
 from .._native import core
 from .._reports import exact
 from ..config import Aggressiveness, Configuration, Mirroring, WorkspaceConfiguration
-from . import _segments
-from ._driver import Driver, Stream
+from . import _patches, _segments
+from ._driver import Driver
 from ._gpu import choose, gpu_of
 from ._segments import CHUNK, whole_chunks
 
@@ -89,6 +87,7 @@ class _CudaArena(Arena):
     ) -> None:
         try:
             if self._gpu.is_usable:
+                self._gpu.drop_written()
                 self._restore_device()
             super()._left(ended, breach, error)
         finally:
@@ -127,7 +126,9 @@ class PinnedArena(_CudaArena):
     def pass_second(self, scope: core.Scope) -> None:
         super().pass_second(scope)
         with _segments.lock:
-            self._pin()
+            if self._gpu.is_usable:
+                self._gpu.driver.use(self._gpu.driver.index)
+                self._pin()
 
     def _prepare(self) -> None:
         core.readmit_segments(self, 0, 4 * self._last_peak)
@@ -137,12 +138,12 @@ class PinnedArena(_CudaArena):
         if usable < max(self._last_peak - small, 1):
             wanted = self._last_peak * (1 + min(self.config.overallocation, 1)) - usable
             core.add_segment(self, 0, whole_chunks(max(wanted, 1)), False, False)
-        self._gpu.driver.wrap_set(_set_safely)
+        _patches.guard_copies(self._gpu.driver.cupy)
         self._pin()
 
     def _pin(self) -> None:
         driver = self._gpu.driver
-        while self._gpu.is_usable and (segment := core.pin_segment(self)):
+        while segment := core.pin_segment(self):
             base, size = segment
             try:
                 driver.pin(base, size)
@@ -156,16 +157,6 @@ class PinnedArena(_CudaArena):
     def _unpin(driver: Driver, base: int) -> None:
         driver.synchronize()
         driver.unpin(base)
-
-
-def _set_safely(copy: Callable[[], None], source: Any, stream: Stream) -> None:
-    """From pageable memory, ``ndarray.set`` has read its source when it returns.
-
-    From pinned memory it has not, and CuPy does not keep the source, whose block would be reused.
-    """
-    core.call_in(None, copy)  # It may make a temporary array.
-    if source.size and core.describe_address(source.ctypes.data)[1]:
-        stream.synchronize()
 
 
 class _MirrorDoor(core.Door):
@@ -264,6 +255,7 @@ class DeviceArena(_CudaArena):
 
     def _prepare(self) -> None:
         self._gpu.driver.route(choose)
+        _patches.watch_streams(self._gpu.driver.cupy)
         if self._mirror is None:
             return
         if self._mirror_scope is None:

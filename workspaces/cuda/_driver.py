@@ -1,4 +1,4 @@
-"""Every call to CuPy's CUDA layer. Nothing here decides anything."""
+"""The calls to CuPy's CUDA layer."""
 
 import functools
 import importlib
@@ -25,8 +25,8 @@ def _load() -> tuple[Any, int]:
         cupy = importlib.import_module("cupy")
     except ImportError as error:
         raise CudaUnavailableError(
-            "CUDA needs CuPy, which cannot be imported. Install the build for your CUDA, as with"
-            " pip install cupy-cuda12x."
+            f"CUDA needs CuPy, which cannot be imported ({error.__cause__ or error}). Install the"
+            " build for your CUDA, as with pip install cupy-cuda12x."
         ) from error
     if tuple(map(int, cupy.__version__.split(".")[:2])) < _LEAST_VERSION:
         raise CudaUnavailableError(f"CUDA needs CuPy 13.6 or later, not {cupy.__version__}.")
@@ -94,6 +94,8 @@ class Driver:
         self._cuda, self._runtime = self.cupy.cuda, self.cupy.cuda.runtime
         self.current_index: Callable[[], int] = self._runtime.getDevice
         self.use: Callable[[int], None] = self._runtime.setDevice
+        """A thread of ours calls this first. ``active`` would go back to GPU 0, and so make a
+        context there, which takes memory on a GPU that the program may have no use for."""
         self.current_stream: Callable[[], Stream] = functools.partial(
             self._cuda.get_current_stream, self.index
         )
@@ -145,8 +147,23 @@ class Driver:
         return bool(stream.ptr == self._runtime.streamPerThread)
 
     def record(self, stream: Stream) -> Event:
+        """Mark the end of a stream's work so far, whichever thread queued it."""
+        if self.is_per_thread(stream):
+            stream = self.default_stream  # That waits for every thread's own.
         with self.active():
             return stream.record(self._cuda.Event(disable_timing=True))
+
+    def wait(self, stream: Stream) -> None:
+        """``stream.synchronize`` takes a default stream to be that of the current GPU."""
+        self.record(stream).synchronize()
+
+    def is_idle(self, dropped: Stream) -> bool:
+        """Whether a stream that the program has let go of has finished."""
+        if isinstance(dropped, self._cuda.Stream) and not self.is_per_thread(dropped):
+            with self.active():
+                return bool(dropped.done)
+        self.synchronize()  # It cannot be asked: an external one may have been destroyed.
+        return True
 
     def order(self, stream: Stream, event: Event) -> None:
         with self.active():
@@ -177,16 +194,13 @@ class Driver:
             router = _Router(choose, self._cuda.get_allocator())
         return self._cuda.using_allocator(router.allocate)
 
-    def wrap_set(self, around: Callable[..., None]) -> None:
-        """Have ``ndarray.set`` call ``around(copy, source, stream)``, from now on."""
-        original, cuda = self.cupy.ndarray.set, self._cuda
-        if getattr(original, "around", None) is around:
-            return
+    def watching_pool(self, choose: Callable[[int], Any], after: Callable[[], None]) -> Any:
+        """Likewise, but then the usual allocator, with a call of ``after`` whenever that serves."""
+        usual = self._cuda.get_allocator()
 
-        @functools.wraps(original)
-        def set(array: Any, arr: Any, stream: Stream = None) -> None:
-            stream = cuda.get_current_stream() if stream is None else stream
-            around(lambda: original(array, arr, stream), arr, stream)
+        def allocate(size: int) -> Any:
+            pointer = usual(size)
+            after()
+            return pointer
 
-        set.around = around  # type: ignore[attr-defined]
-        self.cupy.ndarray.set = set
+        return self._cuda.using_allocator(_Router(choose, allocate).allocate)

@@ -1,17 +1,20 @@
 """One GPU's memory: serving CuPy from arenas, and finding them segments within the limit."""
 
+import collections
 import functools
 import gc
 import os
+import sys
 import weakref
 from typing import Any
 
 from .._log import log
 from .._native import core
+from .._nests import Array
 from .._registry import configuration
 from .._reports import exact
 from . import _segments
-from ._driver import CudaUnavailableError, Driver
+from ._driver import CudaUnavailableError, Driver, Event, Stream
 from ._limbo import Limbo
 from ._segments import CHUNK, whole_chunks
 
@@ -19,13 +22,13 @@ _NEEDS_SMALL = -1
 _LARGEST_STEP = 16 * 2**20
 """Small arrays share segments up to this size. Larger ones would seldom be empty."""
 
-_gpus: dict[str, "Gpu"] = {}
+gpus: dict[str, "Gpu"] = {}
 
 
 def gpu_of(device: str) -> "Gpu":
-    if (gpu := _gpus.get(device)) is None:
+    if (gpu := gpus.get(device)) is None:
         new = Gpu(device)
-        if (gpu := _gpus.setdefault(device, new)) is new:
+        if (gpu := gpus.setdefault(device, new)) is new:
             _segments.chores.append(gpu.tidy)
     if not gpu.is_usable:
         raise CudaUnavailableError(
@@ -52,14 +55,16 @@ class Gpu:
         self.allocator = self.driver.allocator(self._malloc, self._free)
         self.largest_request = core.NO_LIMIT
         self.held = 0
+        self._downloads: collections.deque[tuple[Event, Array]] = collections.deque()
         self._pid = os.getpid()
 
     @property
     def is_usable(self) -> bool:
         return os.getpid() == self._pid
 
-    def _free(self, address: int, _: int) -> None:
-        if not _segments.is_forked:
+    def _free(self, address: int, _: int, finalizing: Any = sys.is_finalizing) -> None:
+        # At exit, CuPy's modules may have been emptied before its own caches drop their arrays.
+        if not finalizing() and not _segments.is_forked:
             self.limbo.free(address)
 
     def _malloc(self, size: int, _: int) -> int:
@@ -157,7 +162,19 @@ class Gpu:
             return int(self.driver.total_memory() * float(limit.removesuffix("%")) / 100)
         return limit
 
+    def keep_until_written(self, array: Array, stream: Stream) -> None:
+        self._downloads.append((self.driver.record(stream), array))
+        self.drop_written()
+
+    def drop_written(self) -> None:
+        if self._downloads:
+            with _segments.lock:
+                while self._downloads and self._downloads[0][0].done:
+                    self._downloads.popleft()
+
     def tidy(self) -> None:
+        self.driver.use(self.driver.index)
+        self.drop_written()
         self.limbo.sweep()
         for arena in list(self.arenas):
             core.shun_segments(arena)

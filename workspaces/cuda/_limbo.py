@@ -6,7 +6,7 @@ every stream has passed the point at which it was freed.
 """
 
 import collections
-import weakref
+import sys
 
 from .._native import core
 from ._driver import Driver, Event, Stream
@@ -16,14 +16,15 @@ _BATCH = 16
 
 
 class Limbo:
-    """``free`` runs in finalizers, so it takes no lock. The rest needs its GPU's."""
+    """``free`` runs in finalizers, so it takes no lock. The rest, but ``knows``, needs one."""
 
     def __init__(self, driver: Driver) -> None:
         self._driver, self._current_stream = driver, driver.current_stream
         self.only: Stream = None
         """The one stream in use, if no other has been seen or all others are gone."""
         self._trusted: Stream = None  # Its pending work may lie on free blocks.
-        self._streams: dict[int, weakref.ref[Stream]] = {}
+        # By id. Not held weakly: that would still lead to a stream while CuPy is destroying it.
+        self._streams: dict[int, Stream] = {}
         self._freed: collections.deque[tuple[int, Stream]] = collections.deque()
         self._batches: collections.deque[tuple[list[Event], list[int]]] = collections.deque()
 
@@ -42,20 +43,23 @@ class Limbo:
     def admit(self, stream: Stream) -> None:
         """Make every free block safe for this stream."""
         self.note(stream)
+        if self._trusted is not None and self._trusted != stream:
+            self._driver.synchronize()
+            self._trusted = None
         if len(self._freed) >= _BATCH:
             self.sweep()
         if len(self._streams) == 1 and not self._freed and not self._driver.is_per_thread(stream):
             self.only = self._trusted = stream
 
+    def knows(self, stream: Stream) -> bool:
+        return id(stream) in self._streams
+
     def note(self, stream: Stream) -> None:
-        """Wait for this stream too, from now on and for as long as it exists."""
-        self._alive()
-        if stream.ptr not in self._streams:
-            self._streams[stream.ptr] = weakref.ref(stream)
+        """Wait for this stream too, from now on and for as long as the program holds it."""
+        if not self.knows(stream):
             self.only = None
-            if self._trusted is not None:
-                self._trusted.synchronize()
-                self._trusted = None
+            self._streams[id(stream)] = stream
+        self._forget_dropped()
 
     def sweep(self) -> None:
         """Give back to their arenas the blocks that no stream can be using."""
@@ -82,17 +86,16 @@ class Limbo:
         freed = [self._freed.popleft() for _ in range(len(self._freed))]
         if not freed:
             return
-        for stream in {stream.ptr: stream for _, stream in freed}.values():
+        for stream in {id(stream): stream for _, stream in freed}.values():
             self.note(stream)
-        driver = self._driver
-        # The legacy stream waits for every thread's own default stream.
-        streams = [driver.default_stream if driver.is_per_thread(s) else s for s in self._alive()]
-        self._batches.append((list(map(driver.record, streams)), [each for each, _ in freed]))
+        events = [self._driver.record(stream) for stream in set(self._streams.values())]
+        self._batches.append((events, [address for address, _ in freed]))
 
-    def _alive(self) -> list[Stream]:
-        streams = {handle: watch() for handle, watch in self._streams.items()}
-        if gone := [handle for handle, stream in streams.items() if stream is None]:
-            self._driver.synchronize()  # A destroyed stream runs on, and can no longer be asked.
-            for handle in gone:
-                self._streams.pop(handle, None)
-        return [stream for stream in streams.values() if stream is not None]
+    def _forget_dropped(self) -> None:
+        streams, alone = self._streams, {0: object()}
+        for key in list(streams):
+            if sys.getrefcount(streams[key]) == sys.getrefcount(alone[0]):
+                # Streams are equal if they wrap the same handle.
+                has_twin = list(streams.values()).count(streams[key]) > 1
+                if has_twin or self._driver.is_idle(streams[key]):
+                    del streams[key]

@@ -67,17 +67,20 @@ class Mirrored:
                 self._wait_for_device()
                 self._device = upload(self._driver, self._host, self._device)
                 self._device_is_current = True
-            elif (write or not self._host_is_current) and self._streams - {stream}:
+            elif (write or not self._host_is_current) and self._is_used_beside(stream):
                 self._wait_for_device()
             if write:
                 self._host_is_current = False
             self._streams.add(stream)
             return self._device
 
+    def _is_used_beside(self, stream: Stream) -> bool:
+        return bool(self._streams - {stream}) or self._driver.is_per_thread(stream)
+
     def _wait_for_device(self) -> None:
-        with self._driver.active():
-            while self._streams:
-                self._streams.pop().synchronize()
+        for stream in self._streams:
+            self._driver.wait(stream)
+        self._streams.clear()
 
     def __repr__(self) -> str:
         array = self._device if self._host is None else self._host

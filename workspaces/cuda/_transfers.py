@@ -38,7 +38,7 @@ def upload(driver: Driver, source: Array, target: Any = None) -> Any:
     """Copy into ``target``, or into a new device array. Return that."""
     with timed(driver, source.nbytes, Direction.HOST_TO_DEVICE):
         if target is None:
-            target = driver.cupy.asarray(source)
+            target = driver.cupy.array(source)  # With unified memory, asarray would not copy.
         elif _is_dense(target):
             target.set(source)
         else:

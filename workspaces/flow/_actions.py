@@ -32,8 +32,19 @@ class Action:
 class Operation(Action):
     """An action that a lane's thread runs, in a copy of its submitter's context."""
 
-    __slots__ = ("_call", "_scopes", "awaited", "context", "dependents", "future", "gates")
+    __slots__ = (
+        "_call",
+        "_scopes",
+        "awaited",
+        "context",
+        "dependents",
+        "future",
+        "gates",
+        "stream",
+    )
     future: "FlowFuture[Any]"
+    stream: Any
+    """On a GPU, its submitter's."""
 
     def bind(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> None:
         self._call: Any = function, args, kwargs

@@ -92,7 +92,9 @@ class Scheduler:
     ) -> FlowFuture[Any]:
         self.check_process()
         future: FlowFuture[Any] = FlowFuture(self.lock, self._cancel_dependents)
-        gate = self._streams and self._streams.mark()
+        gate = None
+        if self._streams is not None:
+            gate, operation.stream = self._streams.mark(), self._streams.current()
         with self.lock:
             # A lane that waited for room might be the only one that can make it.
             if len(self.unfinished) >= self._room and not self.on_lane:
@@ -101,10 +103,10 @@ class Scheduler:
             if len(self._threads) <= len(self.unfinished) and len(self._threads) < self._lanes:
                 self._start_lane()
             operation.future, future._operation = future, operation
+            conflicts = self.index.conflicts(operation.reads, operation.writes)
             operation.bind(function, args, kwargs)
             if gate is not None:
                 operation.gates.append(gate)
-            conflicts = self.index.conflicts(operation.reads, operation.writes)
             try:
                 self._link(operation, conflicts)
             except BaseException:  # Half linked by Ctrl-C, it would be waited for and never run.
@@ -240,11 +242,12 @@ def _perform(
 ) -> tuple[Any, BaseException | None]:
     result, failure = None, None
     try:
-        if started and streams is None:
+        if streams is not None:
+            # A cancelled one waits too, since it has replaced in the index what it had to follow.
+            with streams.running(lane, operation.gates, operation.stream):
+                result = operation.context.run(operation.call) if started else None
+        elif started:
             result = operation.context.run(operation.call)
-        elif started and streams is not None:
-            with streams.running(lane, operation.gates):
-                result = operation.context.run(operation.call)
     except BaseException as error:
         failure = error
     try:
