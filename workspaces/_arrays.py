@@ -74,15 +74,15 @@ def _copy_in(scope: core.Scope | None, x: _T, caller: str) -> _T:
         )
 
     def copy(array: Any) -> Any:
-        if isinstance(array, np.ndarray):
+        if isinstance(array, np.ndarray | np.void):
             return _copy(array)
         return _registry.cuda().copy_in(scope, array)
 
-    result: _T = core.call_in(scope, lambda: map_arrays(copy, x, devices=True))
+    result: _T = core.call_in(scope, lambda: map_arrays(copy, x, devices=True, records=True))
     return result
 
 
-def _copy(array: Array) -> Any:
+def _copy(array: Array | np.void) -> Any:
     if not _registry.configuration().profiling:
         return array.copy(order="K")
     start = time.perf_counter_ns()

@@ -32,14 +32,20 @@ def root_of(array: Array) -> Array:
         array = base
 
 
-def map_arrays(function: Callable[[Array], Any], value: Any, *, devices: bool = False) -> Any:
-    """Return the same nest with each array replaced, once. Other values are shared."""
+def map_arrays(
+    function: Callable[[Any], Any], value: Any, *, devices: bool = False, records: bool = False
+) -> Any:
+    """Return the same nest with each array replaced, once. Other values are shared.
+
+    With ``records``, an element of a structured array counts too, since it is a view.
+    """
+    kinds = (np.ndarray, np.void) if records else np.ndarray
     done: dict[int, Any] = {}
 
     def visit(item: Any) -> Any:
         if id(item) in done:
             return done[id(item)]
-        if isinstance(item, np.ndarray) or (devices and is_device_array(item)):
+        if isinstance(item, kinds) or (devices and is_device_array(item)):
             done[id(item)] = function(item)
         elif isinstance(item, list | dict):
             done[id(item)] = twin = copy.copy(item)

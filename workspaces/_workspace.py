@@ -114,11 +114,11 @@ class Workspace(core.Door):
 
         def call(*args: Any, **kwargs: Any) -> Any:
             with self:
-                return _exempt(function(*args, **kwargs))
+                return _exempt_result(self, function(*args, **kwargs))
 
         async def call_async(*args: Any, **kwargs: Any) -> Any:
             with self:
-                return _exempt(await function(*args, **kwargs))
+                return _exempt_result(self, await function(*args, **kwargs))
 
         is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
         return cast(_Function, functools.wraps(function)(call_async if is_async else call))
@@ -170,8 +170,11 @@ def _parse(record: _registry.Record, config: object, options: dict[str, Any]) ->
     return fields
 
 
-def _exempt(result: Any) -> Any:
+def _exempt_result(door: Workspace, result: Any) -> Any:
+    """A deferred block has no scope in force, and must not hide an escape from its caller's."""
     scope = core.innermost()
+    while scope is not None and scope.door is not door:
+        scope = scope.enclosing
     arena = scope and scope.arena
     if isinstance(arena, Arena) and arena.config.on_escape is not OnEscape.ALLOW:
         exempt(result)

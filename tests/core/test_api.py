@@ -202,6 +202,13 @@ class TestCopies:
             twin = detach(np.ma.masked_less(np.arange(4), 2))
         assert (owner(twin), owner(twin.mask), twin.sum()) == (None, None, 5)
 
+    def test_a_record_is_a_view_and_so_is_copied(self):
+        with Workspace("w"):
+            table = np.ones(9, "f8,i4")
+        twin = detach(table[0])
+        table[0] = 0
+        assert (owner(table[0]), owner(twin), twin.item()) == ("w", None, (1, 1))
+
     def test_scalars_pass_and_other_objects_are_refused(self):
         assert (detach(np.float64(2)), owner(np.float64(2))) == (2, None)
         for function in (detach, migrate, leverage, owner):

@@ -61,3 +61,10 @@ def test_what_a_decorated_function_returns_is_exempt_and_the_rest_is_not():
     with pytest.raises(EscapeError, match="2 arrays, 112 B"):
         step(2)
     assert result["frame"]["a"].sum() == 10
+
+
+def test_a_deferred_functions_result_is_exempt_only_in_its_own_workspace():
+    ones = Workspace("library", defer=True, on_escape="raise")(np.ones)
+    kept = [ones(3)]
+    with pytest.raises(EscapeError, match="'w': 1 array"), Workspace("w", on_escape="raise"):
+        kept.append(ones(3))
