@@ -53,8 +53,12 @@ class Tenant:
             record.tenants.pop(self, None)
             return self.arenas.pop(record, None)
 
-    def end(self) -> None:
+    def uninstall(self) -> None:
+        """Close this thread's scopes of ``install``."""
         unstand([scope for scope, (tenant, _) in _standing.copy().items() if tenant is self])
+
+    def end(self) -> None:
+        self.uninstall()
         for record in list(self.arenas):
             if arena := self.detach(record):
                 for scope in core.open_scopes(arena):  # A generator's may stay open for long.

@@ -128,18 +128,25 @@ def test_the_cache_makes_no_worker_spill_or_pause(on_dask):
     """)
 
 
-def test_the_preload_takes_its_settings_from_the_workers_environment(on_dask):
-    on_dask(
-        """
+def test_the_preload_of_a_workers_command_takes_its_settings_from_the_environment(on_dask):
+    on_dask("""
+        import pathlib, subprocess
+
         def main():
-            preload = ["workspaces.integrations.dask"]
-            with cluster(memory_limit="1 GiB", preload=preload) as workers:
-                with Client(workers) as client:
-                    assert run(client, where) == "dask"
-                    assert "memory_limit is 64 MiB" in refusal(run, client, fill, 65)
-        """,
-        WORKSPACES_MEMORY_LIMIT="6.25%",
-    )
+            pathlib.Path("app.toml").write_text('memory_limit = "6.25%"')
+            with cluster(n_workers=0) as workers, Client(workers) as client:
+                command = [sys.executable, "-m", "dask", "worker", workers.scheduler_address]
+                command += ["--preload", "workspaces.integrations.dask", "--memory-limit", "1GiB"]
+                command += ["--host", "127.0.0.1", "--no-dashboard"]
+                command += ["--dashboard-address", "127.0.0.1:0"]  # Its HTTP server always runs.
+                variables = os.environ | {"WORKSPACES_CONFIG": "app.toml"}
+                worker = subprocess.Popen(command, env=variables)
+                client.wait_for_workers(1, timeout=120)
+                assert run(client, where) == "dask"
+                assert "memory_limit is 64 MiB" in refusal(run, client, fill, 65)
+                worker.terminate()
+                worker.wait()
+    """)
 
 
 def test_workers_in_the_clients_process_leave_its_settings_as_they_were(on_dask):

@@ -41,6 +41,25 @@ def test_every_backend_is_reached_and_follows_the_settings(engine):
     )
 
 
+def test_a_forked_caller_keeps_its_own_settings(engine):
+    engine(
+        """
+        from joblib import Parallel, delayed
+        from workspaces.integrations.joblib import use_workspaces
+
+        def main():
+            configure(memory_limit="1 GiB")
+            use_workspaces()
+            if os.fork():
+                assert os.wait()[1] == 0
+            else:
+                configure(memory_limit="8 MiB")
+                assert "8 MiB" in refusal(Parallel(2, prefer="threads"), [delayed(fill)(9)])
+        """,
+        needs=["joblib"],
+    )
+
+
 def test_scikit_learn_gives_the_same_results_in_processes_and_threads(engine):
     engine(
         """

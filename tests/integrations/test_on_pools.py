@@ -55,12 +55,36 @@ def test_a_pools_threads_are_in_the_workspace_and_no_others():
     assert kept.sum() == 499500
 
 
+def test_a_pool_of_threads_that_was_made_before_a_fork_leaves_the_childs_install_alone(python):
+    python("""
+        from concurrent.futures import ThreadPoolExecutor
+
+        def where(_):
+            both.wait(30)
+            return owner(np.ones(1))
+
+        pool = ThreadPoolExecutor(2, initializer=workspaces.integrations.initializer())
+        if os.fork():
+            assert os.wait()[1] == 0
+        else:
+            install("app")
+            both = threading.Barrier(2)
+            assert [*pool.map(where, "ab"), owner(np.ones(1))] == ["pool", "pool", "app"]
+    """)
+
+
 def test_install_and_uninstall_leave_a_pools_threads_alone():
     with ThreadPoolExecutor(1, initializer=initializer()) as pool:
         assert pool.submit(where).result() == "pool"
         workspaces.install()
         workspaces.uninstall()
         assert pool.submit(where).result() == "pool"
+
+
+def test_a_pools_workspace_beats_an_earlier_install():
+    workspaces.install("app")
+    with ThreadPoolExecutor(1, initializer=initializer()) as pool:
+        assert (pool.submit(where).result(), where()) == ("pool", "app")
 
 
 def test_nothing_is_left_of_a_pools_threads(eventually):

@@ -61,6 +61,49 @@ def test_each_request_to_fastapi_under_uvicorn_is_a_cycle(engine):
     )
 
 
+def test_a_websocket_is_one_cycle_however_it_ends(engine):
+    engine(
+        """
+        import json, socket
+        import fastapi, uvicorn
+        from websockets import ConnectionClosed
+        from websockets.sync.client import connect
+        from workspaces.integrations.asgi import WorkspaceMiddleware
+
+        app = fastapi.FastAPI(**FASTAPI)
+        app.add_middleware(WorkspaceMiddleware, memory_limit="8 MiB")
+
+        @app.websocket("/")
+        async def talk(peer: fastapi.WebSocket):
+            await peer.accept()
+            total = np.zeros(1000)
+            async for mib in peer.iter_json():
+                total = total + fill(mib)
+                await peer.send_json([owner(total), total[-1]])
+
+        def ask(peer, mib):
+            peer.send(str(mib))
+            return json.loads(peer.recv(60))
+
+        def main():
+            listener = socket.create_server(("127.0.0.1", 0))
+            server = uvicorn.Server(uvicorn.Config(app, log_level="critical"))
+            threading.Thread(target=server.run, args=[[listener]], daemon=True).start()
+            url = "ws://127.0.0.1:{}/".format(listener.getsockname()[1])
+            with connect(url, proxy=None) as first, connect(url, proxy=None) as second:
+                assert [ask(first, 1), ask(second, 5)] == [["request", 1], ["request", 5]]
+                assert stats()[0].cycles == 0
+                try:
+                    raise AssertionError(ask(first, 9))
+                except ConnectionClosed:
+                    eventually(lambda: stats()[0].cycles == 1)
+                assert ask(second, 2) == ["request", 7]
+            eventually(lambda: stats()[0].cycles == 2)
+        """,
+        needs=["fastapi", "uvicorn", "websockets"],
+    )
+
+
 def test_cells_of_a_real_kernel_with_await_and_after_edits(engine):
     engine(
         """

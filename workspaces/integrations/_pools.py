@@ -29,7 +29,9 @@ class _Initializer:
     setup: Setup
 
     def __call__(self) -> None:
-        if self.setup.is_home:
+        # A pool of threads may have been made before a fork, as in a server that preloads.
+        if self.setup.is_home or threading.current_thread() is not threading.main_thread():
+            _tenants.this_tenant().uninstall()  # Or the pool's scope would go under install's.
             _thread.stay = _Stay(self.setup.workspace())
         else:
             _leave_inherited_blocks()

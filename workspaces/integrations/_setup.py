@@ -57,6 +57,10 @@ class Setup:
     def is_home(self) -> bool:
         return self._origin == _this_process()
 
+    def from_here(self) -> Self:
+        """Return the same workspace with this process as the caller, on its present settings."""
+        return type(self)(self.id, self.options, configuration())
+
     def workspace(self) -> Workspace:
         """Give this process's workspace the options, and return it."""
         Workspace(self.id, self.options, replace=True)

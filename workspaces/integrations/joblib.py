@@ -4,9 +4,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-import attrs
-
-from .._registry import configuration
 from ._setup import Config, Setup, needing
 
 with needing("joblib"):
@@ -45,7 +42,7 @@ class _InWorkspace(parallel.ParallelBackendBase):
 
     def __init__(self, setup: Setup, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._setup = attrs.evolve(setup, process=configuration()) if setup.is_home else setup
+        self._setup = setup.from_here()
 
     def submit(self, func: Callable[[], Any], callback: Any = None) -> Any:
         return super().submit(functools.partial(_run, self._setup, func), callback)
