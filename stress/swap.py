@@ -27,7 +27,7 @@ from workspaces.planning import MemoryPool
 from workspaces.swap import SwapDevice, SwapPool
 
 RAM, AHEAD, ON_DEMAND, MAPPED = "in RAM", "look-ahead 2", "look-ahead 0", "np.memmap"
-WIDTHS = (768, 1024, 1536, 2048)
+WIDTHS = (512, 768, 1024, 1536, 2048)
 COVER = 2
 # In an epoch, a layer's weight is read twice and written once; its activation is written and read.
 TRANSFERS, PRODUCTS = 5, 3
