@@ -97,6 +97,7 @@ def test_all_threads_are_in_a_workspace_with_the_flags_over_the_file():
     assert out.split() == ["x", "x", "urgent", str(2**30), str(2**21), "True"]
     assert status == 1
     assert "MemoryError" in err
+    assert "the process's memory_limit is 8.6 MiB" in err
 
 
 @pytest.mark.parametrize(
@@ -191,6 +192,20 @@ def test_leaks_ranks_the_growing_line_above_the_large_ones(monkeypatch, mode):
     assert [site["line"] for site in report()["growth"]] == [6]
     assert [site["line"] for site in report()["peak"]["sites"]][::2] == [3, 5]
     assert report()["end"] == {"bytes": 0, "sites": []}
+
+
+def test_leaks_does_not_deny_arrays_that_came_too_quickly_for_a_trend():
+    write("import numpy as np\nkept = np.ones(4_000_000)")
+    err = run(*OURS, "run", "--leaks", "job.py")[2]
+    assert "job.py:2: 1 array, 30.5 MiB" in err
+    assert "not NumPy's" not in err
+
+
+def test_leaks_shows_a_file_name_as_it_is():
+    write("import numpy as np\nkept = []\nstep = lambda: kept.append(np.ones(5))", "a\nwarmup=.py")
+    out = run(*OURS, "leaks", "a\nwarmup=.py:step", "--cycles", "8", "--warmup", "2")[1]
+    assert r"a\nwarmup=.py:3: 16 arrays" in out
+    assert "--warmup" in out
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,9 @@ class Handover(BaseException):
 def _one_line_errors() -> Iterator[None]:
     try:
         yield
-    except WorkspaceError as error:
+    except BrokenPipeError:
+        raise  # click ends quietly, as `| head` expects.
+    except (WorkspaceError, OSError) as error:
         raise _UserError(str(error)) from None
     except click.ClickException as error:
         raise _UserError(error.format_message().replace("\n\t", " ")) from None

@@ -46,8 +46,7 @@ def command(target: str, cycles: int, warmup: int, tolerance: str) -> None:
             raise
         traceback.print_exception(type(error), error, frames)
         sys.exit(_FAILED)
-    text = str(report).replace("warmup=", "--warmup")
-    click.echo("\n".join(map(printable, text.split("\n"))))
+    click.echo("\n".join(map(printable, report._lines("--warmup"))))
     sys.exit(1 if report.leaking else 0)
 
 

@@ -65,8 +65,7 @@ def _print(content: bytes) -> None:
     if sys.stdout.isatty():
         lines = content.decode("utf-8-sig", "surrogateescape").split("\n")
         content = "\n".join(map(printable, lines)).encode()
-    with naming("standard output"):
-        click.echo(content, nl=False)
+    click.echo(content, nl=False)
 
 
 def _check_targets(file: Path, targets: list[Path], plot: Path | None) -> None:

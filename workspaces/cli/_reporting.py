@@ -20,6 +20,7 @@ from ._terminal import printable
 
 _ENDING_SIGNALS = (signal.SIGTERM, signal.SIGHUP)
 _LINES_SHOWN = 10
+_NOTABLE_BYTES = 2**20
 
 
 class Reporter:
@@ -90,14 +91,23 @@ def _ranking(report: Document) -> list[str]:
         (True, "Lines whose arrays grew steadily, with what they gained:"),
         (False, "Lines whose arrays piled up in only a part of the run:"),
     ]:
-        rows = [row for row in growth if row["steady"] is steady][:_LINES_SHOWN]
-        lines += [heading] if rows else []
-        for row in rows:
-            lines.append(f"  {site_of(row)}")
-            lines += [f"    {row['source']}"] if row["source"] else []
-    if not any(row["steady"] for row in growth):
-        lines += [
-            "No line's arrays grew steadily. If RSS did, that is not NumPy's memory:",
-            "'workspaces leaks module:function' tells Arrow, Python objects and C apart.",
-        ]
+        lines += _listing(heading, [row for row in growth if row["steady"] is steady])
+    if any(row["steady"] for row in growth):
+        return lines
+    # A few large arrays can fill the memory in less time than a trend takes to show.
+    if 2 * report["end"]["bytes"] > max(rss[-1] - rss[0], _NOTABLE_BYTES):
+        heading = "No line's arrays grew steadily. These held the most at the end:"
+        return lines + _listing(heading, report["end"]["sites"])
+    return [
+        *lines,
+        "No line's arrays grew steadily. If RSS did, that is not NumPy's memory:",
+        "'workspaces leaks module:function' tells Arrow, Python objects and C apart.",
+    ]
+
+
+def _listing(heading: str, rows: list[Document]) -> list[str]:
+    lines = [heading] if rows else []
+    for row in rows[:_LINES_SHOWN]:
+        lines.append(f"  {site_of(row)}")
+        lines += [f"    {row['source']}"] if row["source"] else []
     return lines

@@ -27,7 +27,7 @@ def save(path: Path, content: bytes) -> None:
 
 
 @contextlib.contextmanager
-def naming(path: Path | str) -> Iterator[None]:
+def naming(path: Path) -> Iterator[None]:
     """Turn an error of the system into one line that names the file."""
     try:
         yield

@@ -58,14 +58,18 @@ class LeakReport:
     _cut_short: bool = attrs.field(repr=False)
 
     def __str__(self) -> str:
+        return "\n".join(self._lines("warmup="))
+
+    def _lines(self, warmup: str) -> list[str]:
+        """``warmup`` is how the reader spells that option."""
         rate = f"{format_size(self.growth.total)} a cycle, over {self.cycles:,} cycles"
         rss = f"RSS went from {format_size(self.rss[0])} to {format_size(self.rss[-1])}."
         if self.leaking:
-            caveat = textwrap.wrap(f"{rss} {self._caveat()}", _WIDTH)
-            return "\n".join([f"Memory grows by {rate}.", *self._parts(), *caveat])
+            caveat = textwrap.wrap(f"{rss} {self._caveat(warmup)}", _WIDTH)
+            return [f"Memory grows by {rate}.", *self._parts(), *caveat]
         if self.growth.total:
-            return f"No leak beyond the tolerance: memory grows by {rate}. {rss}"
-        return f"No leak in {self.cycles:,} cycles. {rss}"
+            return [f"No leak beyond the tolerance: memory grows by {rate}. {rss}"]
+        return [f"No leak in {self.cycles:,} cycles. {rss}"]
 
     def _parts(self) -> Iterator[str]:
         growth = self.growth
@@ -86,15 +90,15 @@ class LeakReport:
         yield _heading("other", growth.other)
         yield from _advice(_OTHER, matters(growth.other))
 
-    def _caveat(self) -> str:
+    def _caveat(self, warmup: str) -> str:
         if self._cut_short:
             return (
                 f"The check stopped after {self._calls:,} calls, which had taken half of the free"
-                " memory. If that is a cache, make it smaller: no warmup= could fill it."
+                f" memory. If that is a cache, make it smaller: no {warmup} could fill it."
             )
         return (
             f"Growth went on for {self._calls:,} calls. If that is a large cache filling,"
-            " raise warmup= to the calls that it needs."
+            f" raise {warmup} to the calls that it needs."
         )
 
 
