@@ -11,7 +11,6 @@ from . import _registry
 from ._errors import UnknownWorkspaceError
 from ._native import core
 from ._nests import Array, is_device_array, map_arrays, root_of
-from ._tracker import PerformanceTracker
 from ._workspace import Workspace, current, exempt
 
 _T = TypeVar("_T")
@@ -85,6 +84,8 @@ def _copy_in(scope: core.Scope | None, x: _T, caller: str) -> _T:
 def _copy(array: Array | np.void) -> Any:
     if not _registry.configuration().profiling:
         return array.copy(order="K")
+    from ._tracker import PerformanceTracker
+
     start = time.perf_counter_ns()
     copy = array.copy(order="K")
     elapsed = max(time.perf_counter_ns() - start, 1)  # The clock may be coarser than the copy.

@@ -7,8 +7,6 @@ other than NumPy, pandas and their like, and that line stands in if the stack ha
 import functools
 import importlib.util
 import os
-import site
-import sysconfig
 from collections.abc import Iterable
 
 import attrs
@@ -47,6 +45,9 @@ def count_arrays(arrays: int, size: int) -> str:
 @functools.cache
 def _rules() -> tuple[tuple[str, int], ...]:
     """Return parts of file names with their ranks. The first that fits decides."""
+    import site
+    import sysconfig
+
     ours, paths = os.path.dirname(__file__), sysconfig.get_paths()
     installed = [paths["purelib"], paths["platlib"], paths["scripts"], site.getusersitepackages()]
     installed += [*site.getsitepackages(), "/site-packages", "/dist-packages"]
