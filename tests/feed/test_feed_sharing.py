@@ -345,6 +345,12 @@ def test_whatever_goes_wrong_is_raised_with_its_cause(fn, item, kind, words, mon
         list(remote(fn, [item]))
 
 
+def test_a_default_device_does_not_reach_the_workers_shared_memory():
+    workspaces.configure(defaults={"device": "cuda:0", "mirroring": "full"})
+    [batch] = remote(np.ones, [5000])
+    assert (batch.sum(), batch.flags.owndata) == (5000, False)
+
+
 def test_workers_draw_different_random_numbers():
     np.random.seed(0)
     assert len({next(remote(lambda _: np.random.random(), [0])) for _ in range(3)}) == 3

@@ -104,7 +104,14 @@ def _answer(
         random.seed()  # Otherwise every worker, in every epoch, would draw the same numbers.
     id = f"prefetch-{retained}-shared"
     _arena.shared_ids.add(id)
-    workspace = Workspace(id, retain_cycles=retained, on_escape="allow", location="ram")
+    workspace = Workspace(
+        id,
+        retain_cycles=retained,
+        on_escape="allow",
+        location="ram",
+        device="cpu",
+        mirroring="none",
+    )
     while True:
         returned, mapped, item = pickle.loads(channel.receive([]))
         lender.take_back(returned)
