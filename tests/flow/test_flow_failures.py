@@ -132,6 +132,23 @@ def test_a_failure_keeps_no_operand_alive_and_does_not_stain_the_next_at_its_add
         gc.enable()
 
 
+def test_a_failure_does_not_close_the_generator_that_first_caught_it():
+    def attempts():
+        for _ in range(3):
+            try:
+                fail()
+            except KeyError as error:
+                yield error
+
+    def give_up():
+        raise ValueError("no use") from next(errors)
+
+    errors = attempts()
+    with FlowController() as flow:
+        assert isinstance(flow.submit(give_up).exception(), ValueError)
+    assert len(list(errors)) == 2
+
+
 def test_the_standard_waits_work():
     with FlowController() as flow:
         a = np.zeros(1)

@@ -5,6 +5,8 @@ failure stains its operands, and those of all that it cancels, until someone loo
 """
 
 import collections
+import contextlib
+import opcode
 import traceback
 import weakref
 from collections.abc import Callable, Iterable
@@ -15,6 +17,7 @@ from ._index import Index
 
 _ORPHANS_KEPT = 100
 """Failures whose futures are gone. Any more are only counted, so that memory stays flat."""
+_YIELD = opcode.opmap["YIELD_VALUE"]
 
 
 class Failure:
@@ -135,6 +138,9 @@ def drop_locals(error: BaseException) -> None:
         each = pending.pop()
         if id(each) not in seen:
             seen.add(id(each))
-            traceback.clear_frames(each.__traceback__)
+            for frame, _ in traceback.walk_tb(each.__traceback__):
+                if frame.f_code.co_code[frame.f_lasti] != _YIELD:  # It would close the generator.
+                    with contextlib.suppress(RuntimeError):  # It is still running.
+                        frame.clear()
             others = each.__cause__, each.__context__, *getattr(each, "exceptions", ())
             pending += [other for other in others if isinstance(other, BaseException)]
