@@ -51,6 +51,13 @@ def test_a_preallocation_is_pinned_at_once_and_goes_back_whole(machine, pinning,
     assert not machine.pinned
 
 
+def test_under_install_new_memory_is_pinned_by_the_clock(cupy, is_pinned, eventually):
+    workspaces.install("pin", device="cuda:0", mirroring="full")
+    large = np.ones(MiB)
+    eventually(lambda: is_pinned(large))
+    assert large.all()
+
+
 def test_memory_that_cannot_be_pinned_is_used_as_it_is(machine, pinning, caplog):
     machine.can_pin = False
     with pinning():
