@@ -95,7 +95,7 @@ def nudge() -> None:
         with _turn:
             if _thread is not None or _forks or not _arenas:
                 return
-            _thread = thread = Deallocator()
+            _thread = thread = Deallocator(_last)
             # An empty context, since a thread may inherit one, and keep its scopes alive.
             contextvars.Context().run(thread.start)
             _last = thread
@@ -187,36 +187,42 @@ def _let_rest(now: float) -> None:
 
 
 class Deallocator(threading.Thread):
-    def __init__(self) -> None:
+    def __init__(self, earlier: "Deallocator | None" = None) -> None:
         super().__init__(name="workspaces-deallocator", daemon=True)
         # Not an Event, whose lock a KeyboardInterrupt can leave held.
         self.alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
         self._ticked: dict[float, float] = {}  # When the arenas of each patience last aged.
+        self._polled: float = time.monotonic()
+        self._second: float = self._polled
+        self._cut_short: bool = False
+        if earlier is not None and earlier._cut_short:  # Or frequent forks would starve it.
+            self._ticked, self._polled = earlier._ticked, earlier._polled
+            self._second = earlier._second
 
     def run(self) -> None:
         global _thread
-        polled = second = time.monotonic()
         try:
             while _thread is self:
                 while not self.alarm.empty():
                     self.alarm.get()
                 now = time.monotonic()
-                if now >= polled + _POLL:
-                    polled = now
+                if now >= self._polled + _POLL:
+                    self._polled = now
                     _set_pressure(_measure_pressure())
                     _let_rest(now)
-                if now >= second + 1:
-                    second = now
+                if now >= self._second + 1:
+                    self._second = now
                     self._pass_second()
                 with lock:
-                    if not _arenas and now == polled and _thread is self:
+                    if not _arenas and now == self._polled and _thread is self:
                         _thread = None
                         _set_pressure(0.0)
-                due = min(self._tick(now), polled + _POLL)
+                due = min(self._tick(now), self._polled + _POLL)
                 if _thread is self:
                     with contextlib.suppress(queue.Empty):
                         self.alarm.get(timeout=max(due - time.monotonic(), 0))
         finally:
+            self._cut_short = bool(_arenas)
             if _thread is self:
                 _thread = None
                 _set_pressure(_UNTENDED)

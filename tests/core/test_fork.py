@@ -41,6 +41,18 @@ def test_the_deallocator_stops_for_a_fork_and_works_on_both_sides(python):
     """)
 
 
+def test_frequent_forks_do_not_put_the_deallocators_work_off(python):
+    python(f"""{FORK}
+        def forking_until(condition):
+            eventually(lambda: wait(fork(lambda: None)) or condition())
+        with Workspace("w", aggressiveness="urgent") as w:
+            np.ones(10**6)
+            forking_until(lambda: w.stats.resident_bytes < MiB)
+            _deallocator.machine.pressure = lambda: 0.5
+            forking_until(lambda: _deallocator.pressure() == 0.5)
+    """)
+
+
 def test_fork_while_threads_allocate(python):
     python(f"""{FORK}
         import contextvars, warnings
