@@ -38,7 +38,10 @@ class Tended(Protocol):
 
 
 lock = threading.RLock()
-"""Guards the state here and in the registry. Finalizers and signal handlers can re-enter."""
+"""Guards the state here and in the registry. Finalizers and signal handlers can re-enter.
+
+Even copying a shared dict needs it: without a GIL, a fork could leave the dict's own lock held.
+"""
 
 _turn = threading.RLock()
 """Held to start or stop the thread. Its holder takes no ``lock``, whose holder may want it."""

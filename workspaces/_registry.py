@@ -97,7 +97,8 @@ def id_of(key: int) -> str | None:
 
 
 def all_arenas() -> list[Arena]:
-    return [arena for record in list(records.values()) for arena in record.arenas()]
+    with lock:
+        return [arena for record in list(records.values()) for arena in record.arenas()]
 
 
 def cuda() -> Any:

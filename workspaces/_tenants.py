@@ -55,7 +55,7 @@ class Tenant:
 
     def uninstall(self) -> None:
         """Close this thread's scopes of ``install``."""
-        unstand([scope for scope, (tenant, _) in _standing.copy().items() if tenant is self])
+        unstand([scope for scope, (tenant, _) in _all_standing().items() if tenant is self])
 
     def end(self) -> None:
         self.uninstall()
@@ -87,6 +87,11 @@ _by_ident: weakref.WeakValueDictionary[int, Tenant] = weakref.WeakValueDictionar
 _standing: dict[core.Scope, tuple[Tenant, "Record"]] = {}
 
 
+def _all_standing() -> dict[core.Scope, tuple[Tenant, "Record"]]:
+    with lock:
+        return _standing.copy()
+
+
 def this_tenant() -> Tenant:
     if (lease := here.lease) is None:
         lease = _Lease(Tenant())
@@ -94,7 +99,9 @@ def this_tenant() -> Tenant:
             return here.lease.tenant
         here.lease, here.arenas = lease, lease.tenant.arenas
         # A lease that a finalizer takes while its thread ends is never dropped.
-        earlier, _by_ident[lease.tenant.ident] = _by_ident.get(lease.tenant.ident), lease.tenant
+        with lock:
+            earlier = _by_ident.get(lease.tenant.ident)
+            _by_ident[lease.tenant.ident] = lease.tenant
         if earlier is not None:
             earlier.end()
         _loky.watch()
@@ -121,7 +128,7 @@ def detach_all(record: "Record") -> list[Arena]:
 def destroy(record: "Record", *, all_threads: bool) -> None:
     """Retire arenas. One with a block open is trimmed now, and retired when that is left."""
     with lock:
-        installed = {tenant for tenant, each in _standing.copy().values() if each is record}
+        installed = {tenant for tenant, each in _all_standing().values() if each is record}
         arenas = []
         for tenant in list(record.tenants) if all_threads else [this_tenant()]:
             arena = tenant.arenas.get(record)
@@ -134,7 +141,7 @@ def destroy(record: "Record", *, all_threads: bool) -> None:
 
 def dispose(arenas: Iterable[Arena]) -> None:
     """Retire arenas, and find new ones for the scopes of ``install`` that were in them."""
-    for scope, (tenant, record) in _standing.copy().items():
+    for scope, (tenant, record) in _all_standing().items():
         try:
             _rehouse(scope, tenant, record)
         except (WorkspaceError, MemoryError) as error:
@@ -164,14 +171,16 @@ def _rehouse(scope: core.Scope, tenant: Tenant, record: "Record") -> None:
 def stand(door: core.Door, record: "Record") -> core.Scope:
     """Open the calling thread's scope of ``install``."""
     scope = door._stand()
-    _standing[scope] = this_tenant(), record
-    _deallocator.follow(scope)
+    tenant = this_tenant()
+    with lock:
+        _standing[scope] = tenant, record
+        _deallocator.follow(scope)
     return scope
 
 
 def standing(door: core.Door | None) -> list[core.Scope]:
     """Return the scopes that ``stand`` has open for this very handle."""
-    return [scope for scope in list(_standing) if scope.door is door]
+    return [scope for scope in _all_standing() if scope.door is door]
 
 
 def unstand(scopes: Iterable[core.Scope]) -> None:
@@ -179,7 +188,7 @@ def unstand(scopes: Iterable[core.Scope]) -> None:
     for scope in scopes:
         with lock:
             _standing.pop(scope, None)
-        _deallocator.unfollow(scope)
+            _deallocator.unfollow(scope)
         try:
             scope.close()
         except MemoryError:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 from . import _registry, _tenants
 from ._arena import Arena
+from ._deallocator import lock
 from ._errors import ConfigurationError
 from ._native import core
 from ._nests import arrays_in, is_device_array, root_of
@@ -218,5 +219,7 @@ def trim() -> int:
 
 def destroy_all(all_threads: bool = False) -> None:
     """Destroy the calling thread's arena in every workspace, or every thread's."""
-    for record in list(records.values()) if all_threads else list(here.arenas):
+    with lock:
+        chosen = list(records.values() if all_threads else here.arenas)
+    for record in chosen:
         _tenants.destroy(record, all_threads=all_threads)
