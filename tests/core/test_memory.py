@@ -1,8 +1,5 @@
 """Page faults and physical bytes, each judged in a fresh process."""
 
-import mmap
-import os
-
 import numpy as np
 import pytest
 
@@ -188,57 +185,25 @@ def test_sparse_zeros_stay_out_of_ram_and_spare_the_cache(python):
     """)
 
 
-HUGE = """
-        def advised(address):
-            with open("/proc/self/smaps") as file:
-                for line in file:
-                    first = line.split()[0]
-                    if "-" in first:
-                        low, high = (int(part, 16) for part in first.split("-"))
-                    elif first == "VmFlags:" and low <= address < high:
-                        return "hg" in line.split()
-"""
-needs_huge_pages = pytest.mark.skipif(
-    not os.path.exists("/sys/kernel/mm/transparent_hugepage") or mmap.PAGESIZE != 4096,
-    reason="no transparent huge pages of 2 MiB",
-)
+def test_sparse_zeros_of_changing_sizes_are_zero_and_leave_no_mapping(python):
+    python("""
+        import psutil
 
-
-@needs_huge_pages
-def test_huge_page_advice_is_withdrawn_around_survivors_and_given_again(python):
-    python(f"""{HUGE}
-        with Workspace("w") as w:
-            large = np.ones(64 * MiB, np.uint8)
-            base, tiny = large.ctypes.data, np.ones(3)
-            assert advised(base + 20 * MiB)
-            assert not advised(base + 3 * MiB) and not advised(tiny.ctypes.data)
-            del large
-            kept = [np.ones(100_000, np.uint8) for _ in range(600)][::10]
+        process = psutil.Process()
+        with Workspace("w", aggressiveness="peaceful") as w:
+            for i in range(24):
+                zeros = np.zeros(50_000_000 + i // 4)
+                assert not zeros[[0, 10**7, -1]].any()
+                zeros[[0, 10**7, -1]] = 1
+                if i % 7 == 6:
+                    zeros.resize(40_000_000, refcheck=False)
+                del zeros
+                assert i < 1 or w.stats.resident_bytes < MiB
+                core.check()
+            mapped = process.memory_info().vms
             w.trim()
-            assert not any(advised(array.ctypes.data) for array in kept)
-            del kept
-            large = np.ones(64 * MiB, np.uint8)
-            assert advised(large.ctypes.data + 20 * MiB)
+            assert mapped - process.memory_info().vms > 2 * 400_000_000
     """)
-
-
-@needs_huge_pages
-@pytest.mark.parametrize(
-    ("choice", "variable", "expected"),
-    [
-        ("auto", "1", "False True"),
-        ("auto", "0", "False False"),
-        ("always", "0", "True True"),
-        ("never", "1", "False False"),
-    ],
-)
-def test_the_huge_pages_setting(python, choice, variable, expected):
-    code = f"""{HUGE}
-        with Workspace("w", huge_pages="{choice}"):
-            middling, large = [np.ones(10**5) for _ in range(12)], np.ones(2 * 10**6)
-            print(advised(middling[-2].ctypes.data), advised(large.ctypes.data + 8 * MiB))
-    """
-    assert python(code, env={"NUMPY_MADVISE_HUGEPAGE": variable}).strip() == expected
 
 
 def test_trim_gives_back_the_c_heaps_free_pages_too(python):

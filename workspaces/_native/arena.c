@@ -92,7 +92,7 @@ Arena *arena_open(Ledger *ledger, Placement placement)
             remove_idle(arena);
             books_restart(&arena->books);
             arena->state = ARENA_IN_USE;
-            arena->ceiling = arena->sparse = arena->largest = 0;
+            arena->ceiling = arena->reused = arena->sparse = arena->largest = 0;
             memset(arena->demands, 0, sizeof arena->demands);
             arena->attend_cycles = arena->attend_peak = NO_LIMIT;
             update_eager(arena);
@@ -149,6 +149,7 @@ void arena_set_rules(Arena *arena, Rules rules, Habits habits)
 {
     arena_unpark(arena);
     arena_lock(arena);
+    large_settle(arena); /* it was advised under the old habits */
     books_set_rules(&arena->books, rules);
     arena->habits = habits;
     update_eager(arena);

@@ -91,6 +91,7 @@ typedef struct Arena {
     struct Slab *slabs[SLAB_CLASSES]; /* each class's slabs with room; the head may be full */
     Space spaces[SPACE_LONE + 1];
     Segment *annex;   /* or NULL; one of the large space's */
+    Segment *vacant;  /* or NULL; a lone one whose array died, emptied for the next of its size */
     uint64_t largest; /* request so far */
     PageCounts counts, lone_counts;
     Habits habits;
@@ -104,6 +105,7 @@ typedef struct Arena {
      * covered at once, plus what was released to stay under it and then wanted again. */
     uint64_t ceiling;
     Demand demands[1 << DEMAND_BITS];
+    uint64_t reused;     /* bytes of plain pages, since a huge page was last earned */
     uint64_t sparse;     /* bit n: the last sampled zeros of 2^n bytes were barely touched */
     uint64_t lone_frees; /* only some of them are sampled */
 
@@ -153,7 +155,7 @@ void arena_untend(Arena *arena);
 /* Stop being tended, unless a scope is open or pages are idle. */
 bool arena_rest(Arena *arena);
 
-/* ---- Blocks (blocks.c, resize.c) ---- */
+/* ---- Blocks (blocks.c, large.c, resize.c) ---- */
 
 /* 0 on failure. If `dirty` is given the request is for zeros, and the caller must clear that
  * span, for which it needs no lock. */
@@ -163,8 +165,10 @@ void arena_free(Segment *segment, uint64_t address);
 void arena_unpark(Arena *arena);
 /* 0 on failure, with the old block intact. */
 uint64_t arena_reallocate(Segment *segment, uint64_t address, uint64_t size);
-/* Let go of the recent blocks, and of the empty pages of slabs. */
+/* Let go of the recent blocks, the vacant segment, and the empty pages of slabs. */
 void blocks_settle(Arena *arena);
+/* Unmap the vacant segment, if there is one. */
+void large_settle(Arena *arena);
 /* Let a live block outlive its cycle. */
 void arena_exempt(Segment *segment, uint64_t address);
 /* Take a dead array off the books, but keep its block from reuse until arena_free. */

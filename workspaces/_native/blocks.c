@@ -46,6 +46,7 @@ void blocks_settle(Arena *arena)
 {
     while (arena->recent_count)
         drop_oldest_recent(arena);
+    large_settle(arena);
     slabs_settle(arena);
 }
 

@@ -147,6 +147,11 @@ static const char *check(const Arena *arena, bool stray_reads)
         tally.blocks.arrays--;
         tally.blocks.bytes -= arena->recents[i].size;
     }
+    if (arena->vacant) {
+        REQUIRE(!arena->vacant->counts.resident);
+        tally.blocks.arrays--;
+        tally.blocks.bytes -= arena->vacant->table->payload[0];
+    }
     const Books *books = &arena->books;
     REQUIRE(tally.blocks.arrays == books->live.arrays + books->inherited.arrays);
     REQUIRE(tally.blocks.bytes == books->live.bytes + books->inherited.bytes);

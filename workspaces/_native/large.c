@@ -1,6 +1,7 @@
 /* Blocks with a range of their own: their zeros, their huge pages, and the sparse ones. */
 #include "blocks.h"
 
+#define HUGE_PAGE_PRICE (32 * MIB) /* passing over this much costs far more than a collapse */
 #define DENSITY_PROBES 8
 #define LONE_SAMPLING 16 /* one free in so many */
 
@@ -8,23 +9,44 @@ static uint64_t size_bit(uint64_t size) { return (uint64_t)1 << (63 - __builtin_
 
 /* ---- Placing ---- */
 
-/* Sparse zeros get a mapping of their own, as from malloc. In the large space they would drop
- * warm pages to no purpose. */
-static uint64_t place_lone(Arena *arena, Tag tag, uint64_t size, int *error)
+void large_settle(Arena *arena)
+{
+    if (arena->vacant)
+        space_remove(arena->vacant);
+    arena->vacant = NULL;
+}
+
+static Segment *map_lone(Arena *arena, uint64_t size, int *error)
 {
     Segment *segment =
         pool_take(arena, SPACE_LONE, &ram_backing, NULL, round_up(size, CHUNK), size, error);
     if (!segment)
-        return 0;
+        return NULL;
     uint64_t base = segment->mapping.base;
     if (size >= arena->habits.huge_zeros_from)
         pages_advise_huge(base + CHUNK, round_down(size - 1, CHUNK) - CHUNK, true);
     else /* the system's default may be "always" */
         pages_advise_huge(base, segment->mapping.size, false);
     segment->table->state = RANGE_TAKEN;
-    label_range(segment->table, tag, size);
     space_add(segment);
-    return base;
+    return segment;
+}
+
+/* Sparse zeros get a mapping of their own, as from malloc. In the large space they would drop
+ * warm pages to no purpose. */
+static uint64_t place_lone(Arena *arena, Tag tag, uint64_t size, int *error)
+{
+    Segment *segment = arena->vacant;
+    if (segment && segment->table->payload[0] == size) {
+        arena->vacant = NULL;
+        segment_account(segment, (int64_t)segment->mapping.size, 0, 0);
+    } else {
+        large_settle(arena);
+        if (!(segment = map_lone(arena, size, error)))
+            return 0;
+    }
+    label_range(segment->table, tag, size);
+    return segment->mapping.base;
 }
 
 /* Clear what may hold old bytes, except for the longest stretch, which is returned. */
@@ -49,7 +71,29 @@ static Span huge_chunks(const Segment *segment, Span span)
 {
     Span last = {round_down(span.to, CHUNK), round_up(span.to, CHUNK)};
     bool untouched = last.from >= span.from && !segment_count(segment, PICK_RESIDENT, last);
-    return (Span){round_up(span.from, CHUNK), untouched ? last.to : last.from};
+    return (Span){larger(round_up(span.from, CHUNK), segment->huge_from),
+                  untouched ? last.to : last.from};
+}
+
+/* Plain pages that are used again and again earn huge ones, whatever the size of their arrays.
+ * Only a chunk that is wholly in RAM qualifies, so this takes no memory. */
+static void earn_huge_page(Segment *segment, Span span)
+{
+    Arena *arena = segment->arena;
+    uint64_t plain = segment_count(segment, PICK_PLAIN, segment_around(segment, span));
+    if (!plain || (arena->reused += plain) < HUGE_PAGE_PRICE)
+        return;
+    for (uint64_t at = round_down(span.from, CHUNK); at < span.to; at += CHUNK) {
+        Span chunk = {at, at + CHUNK};
+        if (segment_count(segment, PICK_HUGE, chunk) || segment_count(segment, PICK_ABSENT, chunk))
+            continue;
+        arena->reused = 0;
+        if (pages_in_core(at, CHUNK) == CHUNK) {
+            segment_advise(segment, chunk);
+            pages_collapse(at);
+        }
+        return;
+    }
 }
 
 static bool is_repeated(Arena *arena, uint64_t size)
@@ -63,13 +107,17 @@ static bool is_repeated(Arena *arena, uint64_t size)
 
 int large_cover(Segment *segment, Span span, uint64_t size, uint64_t huge_from)
 {
-    bool huge =
-        size >= huge_from && segment->backing->huge_pages && round_up(span.from, CHUNK) < span.to;
+    bool allowed = segment->backing->huge_pages && segment->arena->habits.huge_from != NO_LIMIT;
+    bool huge = allowed && size >= huge_from && round_up(span.from, CHUNK) < span.to;
+    bool warm = segment_is_resident(segment, span.to - 1);
     Span chunks = huge ? huge_chunks(segment, span) : (Span){0, 0};
     int error = space_use(segment, span, is_repeated(segment->arena, size));
-    if (!error && huge)
-        segment_advise(segment, chunks);
-    return error;
+    if (error)
+        return error;
+    segment_advise(segment, chunks);
+    if (allowed && warm)
+        earn_huge_page(segment, span);
+    return 0;
 }
 
 /* A fresh shared page is faulted in by two processes, which costs ten times its clearing. */
@@ -133,12 +181,27 @@ static void give_sparse(Arena *arena, const Block *block)
     arena->ceiling = smaller(arena->ceiling, arena->counts.resident - arena->counts.spare);
 }
 
+/* The pages go at once. Keeping the mapping saves the next array two system calls. */
+static void give_lone(Arena *arena, const Block *block, bool release)
+{
+    Segment *segment = block->segment;
+    Mapping *mapping = &segment->mapping;
+    bool as_made = block->tag.zeroed; /* a resize takes that mark away */
+    if (as_made && ++arena->lone_frees % LONE_SAMPLING == 0)
+        sample_is_sparse(arena, block);
+    if (!as_made || release || arena->habits.frugal || arena->vacant ||
+        segment->backing->release(mapping, mapping->base, mapping->size)) {
+        space_remove(segment);
+    } else {
+        segment_account(segment, -(int64_t)mapping->size, 0, 0);
+        arena->vacant = segment;
+    }
+}
+
 void large_give(Arena *arena, const Block *block, bool release)
 {
     if (block->segment->space == SPACE_LONE) {
-        if (block->tag.zeroed && ++arena->lone_frees % LONE_SAMPLING == 0)
-            sample_is_sparse(arena, block);
-        space_remove(block->segment);
+        give_lone(arena, block, release);
     } else if (block->tag.zeroed && sample_is_sparse(arena, block)) {
         give_sparse(arena, block);
     } else {

@@ -14,6 +14,9 @@
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
 
 const int system_unaccounted = MAP_NORESERVE;
 
@@ -36,6 +39,25 @@ int system_populate(uint64_t address, uint64_t size)
 int system_advise_huge(uint64_t address, uint64_t size, bool huge)
 {
     return advise(address, size, huge ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+}
+
+static bool huge_pages_are_on(void)
+{
+    char modes[64] = "";
+    int file = open("/sys/kernel/mm/transparent_hugepage/enabled", O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return false;
+    bool on = read(file, modes, sizeof modes - 1) > 0 && !strstr(modes, "[never]");
+    close(file);
+    return on;
+}
+
+/* The kernel would do this even where huge pages are switched off. Where it fails, as before
+ * Linux 6.1, khugepaged may still get round to the chunk. */
+void pages_collapse(uint64_t chunk)
+{
+    if (huge_pages_are_on())
+        advise(chunk, CHUNK, MADV_COLLAPSE);
 }
 
 /* A file in RAM is no part of /dev/shm, nor bound by its size. */

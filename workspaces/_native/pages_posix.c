@@ -32,6 +32,8 @@ int system_advise_huge(uint64_t address, uint64_t size, bool huge)
     return ENOTSUP;
 }
 
+void pages_collapse(uint64_t chunk) { (void)chunk; }
+
 int system_open_nameless(const char *directory)
 {
     (void)directory;

@@ -219,7 +219,7 @@ bool segment_release(Segment *segment, Span run, bool leave_ghosts)
 
 void segment_advise(Segment *segment, Span chunks)
 {
-    Span rest = {larger(chunks.from, segment->huge_from), chunks.to}, run;
+    Span rest = chunks, run;
     while (segment_next_run(segment, PICK_PLAIN, &rest, &run)) {
         if (pages_advise_huge(run.from, run.to - run.from, true))
             return;

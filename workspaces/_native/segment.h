@@ -37,7 +37,7 @@ typedef struct {
 typedef enum {
     SPACE_SMALL, /* slabs */
     SPACE_LARGE, /* one range an array */
-    SPACE_LONE,  /* a single array, with no page state; unmapped when it dies */
+    SPACE_LONE,  /* a single array, with no page state; its pages go when it dies */
 } SpaceKind;
 
 typedef enum {
@@ -57,7 +57,7 @@ typedef struct Segment {
     const Backing *backing;
     PageCounts counts, *arena_counts;
     uint64_t reach;     /* no page from this address on has any state */
-    uint64_t huge_from; /* no huge pages below this address */
+    uint64_t huge_from; /* below this address, a huge page has to be earned */
     bool aside;         /* it is its arena's annex */
     bool has_ghosts;    /* may have */
     size_t record_bytes;

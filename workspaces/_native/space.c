@@ -3,7 +3,7 @@
 
 #include "arena.h"
 
-#define PLAIN_START (4 * MIB) /* of an arena: a huge page there would dwarf a small workload */
+#define PLAIN_START (4 * MIB) /* of an arena: a huge page there could dwarf a small workload */
 #define ANNEX_SIZE (4 * MIB)
 #define DWARFED_BY 32
 

@@ -1,0 +1,91 @@
+"""Which memory gets transparent huge pages, and that they never make a process bigger."""
+
+import mmap
+from pathlib import Path
+
+import pytest
+
+MODES = Path("/sys/kernel/mm/transparent_hugepage/enabled")
+pytestmark = pytest.mark.skipif(
+    not MODES.exists() or mmap.PAGESIZE != 4096, reason="no transparent huge pages of 2 MiB"
+)
+
+HUGE = """
+        def advised(address):
+            with open("/proc/self/smaps") as file:
+                for line in file:
+                    first = line.split()[0]
+                    if "-" in first:
+                        low, high = (int(part, 16) for part in first.split("-"))
+                    elif first == "VmFlags:" and low <= address < high:
+                        return "hg" in line.split()
+"""
+
+
+def test_huge_page_advice_is_withdrawn_around_survivors_and_given_again(python):
+    python(f"""{HUGE}
+        with Workspace("w") as w:
+            large = np.ones(64 * MiB, np.uint8)
+            base, tiny = large.ctypes.data, np.ones(3)
+            assert advised(base + 20 * MiB)
+            assert not advised(base + 3 * MiB) and not advised(tiny.ctypes.data)
+            del large
+            kept = [np.ones(100_000, np.uint8) for _ in range(600)][::10]
+            w.trim()
+            assert not any(advised(array.ctypes.data) for array in kept)
+            del kept
+            large = np.ones(64 * MiB, np.uint8)
+            assert advised(large.ctypes.data + 20 * MiB)
+    """)
+
+
+@pytest.mark.parametrize(
+    ("choice", "variable", "expected"),
+    [
+        ("auto", "1", "False True"),
+        ("auto", "0", "False False"),
+        ("always", "0", "True True"),
+        ("never", "1", "False False"),
+    ],
+)
+def test_the_huge_pages_setting(python, choice, variable, expected):
+    code = f"""{HUGE}
+        with Workspace("w", huge_pages="{choice}"):
+            middling, large = [np.ones(10**5) for _ in range(12)], np.ones(2 * 10**6)
+            print(advised(middling[-2].ctypes.data), advised(large.ctypes.data + 8 * MiB))
+    """
+    assert python(code, env={"NUMPY_MADVISE_HUGEPAGE": variable}).strip() == expected
+
+
+@pytest.mark.parametrize(("choice", "expected"), [("auto", True), ("never", False)])
+def test_pages_that_a_loop_keeps_using_earn_huge_ones_at_no_cost(python, choice, expected):
+    python(f"""{HUGE}
+        for cycle in range(200):
+            with Workspace("w", huge_pages="{choice}", aggressiveness="peaceful") as w:
+                if cycle == 0:
+                    kept = np.arange(10_000)
+                middling = [np.ones(100_000) for _ in range(7)]
+                middle = middling[3].ctypes.data
+                del middling
+            if cycle == 1:
+                assert not advised(kept.ctypes.data)
+                resident = w.stats.resident_bytes
+        assert advised(kept.ctypes.data) == advised(middle) == {expected}
+        assert w.stats.resident_bytes == resident
+        w.trim()
+        assert not advised(kept.ctypes.data) and w.stats.resident_bytes < 100_000
+        assert (kept == np.arange(10_000)).all()
+        core.check()
+    """)
+
+
+def test_pages_that_are_barely_touched_earn_none(python):
+    python(f"""{HUGE}
+        for cycle in range(200):
+            with Workspace("w") as w:
+                buffers = [np.empty(3 * MiB, np.uint8) for _ in range(3)]
+                for buffer in buffers:
+                    buffer[::MiB] = 1
+        assert not any(advised(buffer.ctypes.data + MiB) for buffer in buffers)
+        assert w.stats.resident_bytes < MiB
+    """)
