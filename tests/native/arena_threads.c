@@ -207,5 +207,6 @@ int main(int count, char **arguments)
         EXPECT(arena->state == ARENA_UNUSED);
     EXPECT(!process_pages.resident && !process_pages.cached && !process_pages.spare);
     EXPECT(!process_ledger.live && !ledger->live && ledger->holders == 1);
+    EXPECT(!process_ledger.parked && !ledger->parked && !process_pages.recent);
     return 0;
 }

@@ -180,8 +180,7 @@ int arena_preallocate(Arena *arena, uint64_t size)
         return error;
     arena_lock(arena);
     space_add(segment);
-    arena_unlock(arena);
-    arenas_shed(arena);
+    unlock_and_shed(arena);
     return 0;
 }
 

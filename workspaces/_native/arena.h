@@ -65,7 +65,7 @@ typedef struct {
 } Bay;
 
 typedef struct {
-    uint64_t stamp;  /* of the open cycle that may park, or 0 */
+    uint64_t stamp;    /* of the open cycle that may park, or 0 */
     uint64_t occupied; /* a bit for each bay that may be */
     Bay bays[BAYS];
 } Lot;
@@ -73,7 +73,8 @@ typedef struct {
 /* A middling block that was freed, but is still taken and its pages still count as in use. */
 typedef struct {
     Range *range;
-    uint64_t size; /* as it was requested */
+    uint32_t size;    /* as it was requested */
+    uint32_t claimed; /* of process_pages.recent */
 } Recent;
 
 #define RECENTS 8
@@ -87,7 +88,7 @@ typedef struct Arena {
     Books books;
     Lot lot;
     uint64_t recent_count;
-    Recent recents[RECENTS]; /* the newest last */
+    Recent recents[RECENTS];          /* the newest last */
     struct Slab *slabs[SLAB_CLASSES]; /* each class's slabs with room; the head may be full */
     Space spaces[SPACE_LONE + 1];
     Segment *annex;   /* or NULL; one of the large space's */
@@ -113,8 +114,8 @@ typedef struct Arena {
      * the peak is just the one that it knows, it is not troubled for another `window` cycles. */
     uint64_t attend_cycles, attend_peak, window;
 
-    struct Arena *older;                   /* among all arenas; never changes */
-    struct Arena *next_idle, **idle_link;  /* among a ledger's remnants, or the unused */
+    struct Arena *older;                  /* among all arenas; never changes */
+    struct Arena *next_idle, **idle_link; /* among a ledger's remnants, or the unused */
 } Arena;
 
 static inline void arena_lock(Arena *arena) { pthread_mutex_lock(&arena->lock); }
@@ -196,7 +197,7 @@ void space_add(Segment *segment);
 void space_remove(Segment *segment);
 
 #define EACH_SEGMENT(s, arena, kind)                                                               \
-    for (Segment *s = (arena)->spaces[kind].segments, *s##_next; s && (s##_next = s->next, true); \
+    for (Segment *s = (arena)->spaces[kind].segments, *s##_next; s && (s##_next = s->next, true);  \
          s = s##_next)
 #define EACH_PAGED_SEGMENT(s, arena)                                                               \
     for (SpaceKind s##_kind = SPACE_SMALL; s##_kind < SPACE_LONE; s##_kind++)                      \
@@ -212,7 +213,7 @@ extern struct ProcessLimits {
 static inline bool process_is_over_limits(void)
 {
     return process_pages.resident > process_limits.resident ||
-           process_pages.cached > process_limits.cached;
+           process_pages.cached + process_pages.recent > process_limits.cached;
 }
 
 void release_span(Segment *segment, Pick pick, Span span);
@@ -230,6 +231,13 @@ void arena_tick(Arena *arena);
  * Takes one lock at a time. */
 void arenas_shed(Arena *busy);
 void arenas_trim(void);
+
+static inline void unlock_and_shed(Arena *arena)
+{
+    arena_unlock(arena);
+    if (process_is_over_limits())
+        arenas_shed(arena);
+}
 
 /* ---- Forks (fork.c) ---- */
 

@@ -186,7 +186,7 @@ static PyObject *arena_configure(PyObject *self, PyObject *arguments, PyObject *
     ARENA_OR(Py_NewRef(Py_None));
     arena_set_rules(
         arena,
-        (Rules){spill, max_size, max_request, retain, overallocation, limited, refuse, watch},
+        (Rules){spill, limited, refuse, watch, max_size, max_request, retain, overallocation},
         (Habits){huge_from, huge_zeros_from, immediate, pressed, frugal});
     ((ArenaObject *)self)->watched = watch;
     Py_RETURN_NONE;

@@ -10,6 +10,8 @@
 static inline Range *remove_recent(Arena *arena, uint64_t index)
 {
     Range *range = arena->recents[index].range;
+    if (arena->recents[index].claimed)
+        process_pages.recent -= arena->recents[index].claimed;
     for (arena->recent_count--; index < arena->recent_count; index++)
         arena->recents[index] = arena->recents[index + 1];
     return range;
@@ -29,16 +31,24 @@ static inline Range *take_recent(Arena *arena, uint64_t size)
     return NULL;
 }
 
-/* Not where free pages have to be counted exactly, released at once, or kept from a child. */
+/* Not where free pages have to be released at once, or kept from a child. */
 static inline bool keep_recent(Arena *arena, const Block *block)
 {
     if (block->size > MIDDLING || block->segment->space != SPACE_LARGE || block->tag.external ||
-        arena->eager || arena->placement.backing != &ram_backing ||
-        (process_limits.resident & process_limits.cached) != NO_LIMIT)
+        arena->eager || arena->placement.backing != &ram_backing)
         return false;
+    uint32_t claimed = 0;
+    if ((process_limits.resident & process_limits.cached) != NO_LIMIT) {
+        claimed = (uint32_t)(block->range->size + 2 * segment_page(block->segment));
+        process_pages.recent += claimed;
+        if (process_is_over_limits()) {
+            process_pages.recent -= claimed;
+            return false;
+        }
+    }
     if (arena->recent_count == RECENTS)
         drop_oldest_recent(arena);
-    arena->recents[arena->recent_count++] = (Recent){block->range, block->size};
+    arena->recents[arena->recent_count++] = (Recent){block->range, (uint32_t)block->size, claimed};
     return true;
 }
 
@@ -203,12 +213,12 @@ void arena_unpark(Arena *arena)
     if (!lot->occupied)
         return;
     arena_lock(arena);
-    parking_count(arena, 0);
     for (; lot->occupied; lot->occupied &= lot->occupied - 1) {
         Bay *bay = &lot->bays[__builtin_ctzll(lot->occupied)];
         for (; bay->parked; bay->parked &= bay->parked - 1) {
             uint64_t address = bay->blocks[__builtin_ctzll(bay->parked)];
             Block block = block_find(pool_find(address), address);
+            parking_count(&arena->books, -block.size);
             books_charge(&arena->books, block.tag, block.size, -1);
             block_give(arena, &block);
         }

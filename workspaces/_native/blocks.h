@@ -56,13 +56,6 @@ static inline uint64_t padded(const Arena *arena, uint64_t size)
     return round_up(size + (!size | arena->placement.apart), arena->placement.alignment);
 }
 
-static inline void unlock_and_shed(Arena *arena)
-{
-    arena_unlock(arena);
-    if (process_is_over_limits())
-        arenas_shed(arena);
-}
-
 /* Charge a request, or refuse it. */
 bool block_admit(Arena *arena, Tag *tag, uint64_t size);
 /* Give an admitted request its memory, or take back its charge. */

@@ -161,15 +161,15 @@ static Breach find_breach(const Books *books, uint64_t request)
         uint64_t total, limit;
     } limits[] = {
         {CAUSE_REQUEST, true, request, books->rules.max_request},
-        {CAUSE_WORKSPACE, books->rules.limited, books->ledger->live, books->ledger->limit},
-        {CAUSE_PROCESS, books->rules.limited, process_ledger.live, process_ledger.limit},
+        {CAUSE_WORKSPACE, books->rules.limited, ledger_live(books->ledger), books->ledger->limit},
+        {CAUSE_PROCESS, books->rules.limited, ledger_live(&process_ledger), process_ledger.limit},
         {CAUSE_CAPACITY, books->rules.spill == SPILL_FAIL, books_within(books), books->capacity},
     };
     for (unsigned i = 0; i < sizeof limits / sizeof *limits; i++)
         if (limits[i].applies && limits[i].total > limits[i].limit)
             return (Breach){.cause = limits[i].cause,
                             .request = request,
-                            .usage = limits[i].total - request,
+                            .usage = limits[i].total > request ? limits[i].total - request : 0,
                             .limit = limits[i].limit};
     return (Breach){.cause = CAUSE_NONE};
 }

@@ -37,11 +37,20 @@ typedef struct {
 /* Live bytes against a limit, shared by a workspace's arenas or by all. */
 typedef struct {
     _Atomic uint64_t live, limit, holders;
-    uint64_t key;           /* by which Python knows the workspace */
-    struct Arena *remnants; /* under the registry's lock */
+    _Atomic uint64_t parked; /* of `live`: freed, though still charged. Changes under the GIL */
+    uint64_t key;            /* by which Python knows the workspace */
+    struct Arena *remnants;  /* under the registry's lock */
 } Ledger;
 
 extern Ledger process_ledger;
+
+/* A realloc, which has no GIL, can see the two figures as they were at different times. */
+static inline uint64_t ledger_live(const Ledger *ledger)
+{
+    uint64_t parked = atomic_load_explicit(&ledger->parked, memory_order_relaxed),
+             live = atomic_load_explicit(&ledger->live, memory_order_relaxed);
+    return live > parked ? live - parked : 0;
+}
 
 typedef enum {
     CAUSE_NONE,
@@ -82,15 +91,15 @@ typedef enum { SPILL_REALLOCATE, SPILL_EXTERNAL, SPILL_FAIL, SPILL_EVERYTHING } 
 
 typedef struct {
     Spill spill;
-    uint64_t max_size, max_request, retain_cycles;
-    double overallocation;
     bool limited;       /* live bytes also go to the two ledgers */
     bool refuse;        /* else serve, and report at exit */
     bool watch_escapes; /* Python calls books_expire for cycles with survivors */
+    uint64_t max_size, max_request, retain_cycles;
+    double overallocation;
 } Rules;
 
 typedef struct {
-    _Alignas(64) Count live; /* these six are all that a parked block's reuse looks at */
+    _Alignas(64) Count live; /* the reuse of a parked block reads from here to rules.limited */
     _Atomic uint64_t parked; /* of live.bytes: freed, though still charged */
     uint64_t recent_peak;    /* since Python last took it */
     uint64_t capacity, external;

@@ -155,6 +155,7 @@ static const char *check(const Arena *arena, bool stray_reads)
     const Books *books = &arena->books;
     REQUIRE(tally.blocks.arrays == books->live.arrays + books->inherited.arrays);
     REQUIRE(tally.blocks.bytes == books->live.bytes + books->inherited.bytes);
+    REQUIRE(!books->rules.limited || books_parked(books) <= books->ledger->parked);
     REQUIRE(books->external <= books->spilled && books->spilled <= books->live.bytes);
     REQUIRE(books->escaped.bytes <= books->live.bytes && books_live(books) <= books->peak);
     REQUIRE(tally.pages.resident == arena->counts.resident);

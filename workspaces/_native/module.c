@@ -109,7 +109,8 @@ static PyObject *trim_rest(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(igno
 static PyObject *check(PyObject *Py_UNUSED(module), PyObject *arguments, PyObject *keywords)
 {
     int stray_reads = false;
-    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$p", (char *[]){"stray_reads", NULL}, &stray_reads))
+    if (!PyArg_ParseTupleAndKeywords(arguments, keywords, "|$p", (char *[]){"stray_reads", NULL},
+                                     &stray_reads))
         return NULL;
     for (Arena *arena = newest_arena; arena; arena = arena->older) {
         const char *fault = arena_check(arena, stray_reads);

@@ -21,12 +21,30 @@ static inline Bay *bay_for(Arena *arena, uint64_t size)
     return &arena->lot.bays[(size + (size >> 2) + (size >> 6)) % BAYS];
 }
 
-static inline void parking_count(Arena *arena, uint64_t parked)
+/* There is one writer at a time, so this needs no locked instruction. */
+static inline void add_parked(_Atomic uint64_t *count, uint64_t bytes)
 {
-    atomic_store_explicit(&arena->books.parked, parked, memory_order_relaxed);
+    atomic_store_explicit(count, atomic_load_explicit(count, memory_order_relaxed) + bytes,
+                          memory_order_relaxed);
 }
 
-/* A parked block for this request, or 0. One that would be a spill or a new peak is not served. */
+/* `bytes` may be negative, modulo 2^64. */
+static inline void parking_count(Books *books, uint64_t bytes)
+{
+    add_parked(&books->parked, bytes);
+    if (__builtin_expect(books->rules.limited, 0)) {
+        add_parked(&books->ledger->parked, bytes);
+        add_parked(&process_ledger.parked, bytes);
+    }
+}
+
+static inline bool has_room(const Ledger *ledger, uint64_t size)
+{
+    return ledger_live(ledger) + size <= atomic_load_explicit(&ledger->limit, memory_order_relaxed);
+}
+
+/* A parked block for this request, or 0. One that would be a spill, a new peak or over a limit is
+ * not served. */
 static inline uint64_t parking_take(Arena *arena, Tag tag, uint64_t size)
 {
     Bay *bay = bay_for(arena, size);
@@ -34,11 +52,13 @@ static inline uint64_t parking_take(Arena *arena, Tag tag, uint64_t size)
     if (size >= RANGE_MIN || !bay->parked || !same_tag(bay->tag, tag))
         return 0;
     Books *books = &arena->books;
-    uint64_t parked = books_parked(books) - size, live = GLIMPSE(books->live.bytes) - parked;
+    uint64_t live = GLIMPSE(books->live.bytes) - books_parked(books) + size;
     if (live > GLIMPSE(books->recent_peak) ||
-        live - GLIMPSE(books->external) > GLIMPSE(books->capacity))
+        live - GLIMPSE(books->external) > GLIMPSE(books->capacity) ||
+        (books->rules.limited &&
+         !(has_room(books->ledger, size) && has_room(&process_ledger, size))))
         return 0;
-    parking_count(arena, parked);
+    parking_count(books, -size);
     books->allocations++;
     unsigned place = (unsigned)__builtin_ctzll(bay->parked);
     bay->parked &= bay->parked - 1;
@@ -55,7 +75,7 @@ static inline bool parking_return(Arena *arena, uint64_t address, uint64_t size)
     for (unsigned place = 0; place < BAY_DEPTH; place++)
         if (GLIMPSE(bay->blocks[place]) == address) {
             bay->parked |= 1u << place;
-            parking_count(arena, books_parked(&arena->books) + bay->tag.bytes);
+            parking_count(&arena->books, bay->tag.bytes);
             POISON(address, bay->tag.bytes);
             return true;
         }
@@ -100,13 +120,13 @@ static inline void parking_forget(Arena *arena, uint64_t address, uint64_t size)
             __sync_bool_compare_and_swap(&bay->blocks[place], address, 0);
 }
 
-/* Let this cycle park its blocks. Not under a limit, which parked bytes would count towards; nor
- * where each array's site is wanted; nor in a file, whose blocks a fork may lend to the child. */
+/* Let this cycle park its blocks. Not where a tiny request can be too large; nor where each array's
+ * site is wanted; nor in a file, whose blocks a fork may lend to the child. */
 static inline void parking_open(Arena *arena, Tag tag)
 {
     const Rules *rules = &arena->books.rules;
-    bool allowed =
-        !rules->limited && !rules->watch_escapes && arena->placement.backing == &ram_backing;
+    bool allowed = rules->max_request >= RANGE_MIN && !rules->watch_escapes &&
+                   arena->placement.backing == &ram_backing;
     arena->lot.stamp = allowed ? tag.stamp : 0;
 }
 

@@ -159,7 +159,8 @@ static bool holds_whole_cache(Arena *arena)
 
 void arenas_shed(Arena *busy)
 {
-    for (Arena *arena = busy ? NULL : newest_arena; arena; arena = arena->older) {
+    for (Arena *arena = newest_arena; arena && (!busy || process_pages.recent);
+         arena = arena->older) {
         arena_lock(arena);
         blocks_settle(arena);
         arena_unlock(arena);

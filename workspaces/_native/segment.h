@@ -98,18 +98,19 @@ void pool_unlock(void);
 /* The sum over every arena. */
 extern struct ProcessPages {
     _Atomic uint64_t resident, cached, spare;
+    _Atomic uint64_t recent; /* under process_limits: the most that recent blocks add to `cached` */
 } process_pages;
 
 typedef enum {
-    PICK_RIPE,   /* cached, and of age RIPE */
+    PICK_RIPE, /* cached, and of age RIPE */
     PICK_CACHED,
-    PICK_IDLE,   /* cached or spare */
+    PICK_IDLE, /* cached or spare */
     PICK_SPARE,
     PICK_RESIDENT,
     PICK_ABSENT,
-    PICK_BUSY,   /* resident, not idle */
+    PICK_BUSY, /* resident, not idle */
     PICK_HUGE,
-    PICK_PLAIN,  /* not huge */
+    PICK_PLAIN, /* not huge */
 } Pick;
 
 typedef struct {

@@ -125,8 +125,12 @@ static void insert(Watched entry)
         lost++;
         return;
     }
-    slots[slot_of(entry.address)] = entry;
-    watched_count++;
+    Watched *slot = &slots[slot_of(entry.address)];
+    if (slot->address) /* an extension has freed it behind NumPy's back */
+        charge(*slot, -1);
+    else
+        watched_count++;
+    *slot = entry;
     charge(entry, 1);
     log_event(entry.address, entry.size + !entry.size);
 }
