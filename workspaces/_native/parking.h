@@ -45,7 +45,8 @@ static inline bool has_room(const Ledger *ledger, uint64_t size)
 
 /* A parked block for this request, or 0. One that would be a spill, a new peak or over a limit is
  * not served. */
-static inline uint64_t parking_take(Arena *arena, Tag tag, uint64_t size)
+static inline __attribute__((always_inline)) uint64_t parking_take(Arena *arena, Tag tag,
+                                                                   uint64_t size)
 {
     Bay *bay = bay_for(arena, size);
     tag.bytes = size;
