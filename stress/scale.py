@@ -6,6 +6,7 @@ workspaces, since most of their cost is Python's. The exit status is 1 if a targ
 """
 
 import contextlib
+import mmap
 import statistics
 import threading
 import time
@@ -103,6 +104,11 @@ def count_mappings() -> int:
 
 
 class Trial:
+    def warm(self, size: int) -> None:
+        """Touch this much memory. A virtual machine's first touch is far slower than later ones."""
+        flags = mmap.MAP_PRIVATE | mmap.MAP_POPULATE
+        mmap.mmap(-1, max(size, mmap.PAGESIZE), flags).close()
+
     def run(self, name: str, count: int, stock: bool) -> tuple[float, int, int]:
         door = contextlib.nullcontext if stock else Workspace
         with door("warm-up"):
@@ -117,11 +123,12 @@ class Trial:
 
 
 def measure(name: str, count: int, repeats: int, stock: bool = False) -> Reading:
-    readings = []
-    for _ in range(repeats):
+    readings = [Reading(0, 0, 0)]
+    for _ in range(1 + repeats):  # The first only finds how much memory to warm.
         with Child(CONTESTANTS[OURS], Trial) as child:
-            readings.append(child.call("run", name, count, stock))
-    return Reading(*map(statistics.median_low, zip(*readings, strict=True)))
+            child.call("warm", 2 * readings[-1].memory)
+            readings.append(Reading(*child.call("run", name, count, stock)))
+    return Reading(*map(statistics.median_low, zip(*readings[2:], strict=True)))
 
 
 @click.command(cls=Script, help=__doc__)
