@@ -57,6 +57,19 @@ def test_threads_share_a_handle_while_its_arenas_are_destroyed(python):
     """)
 
 
+def test_the_arena_that_an_entry_remembers_is_destroyed_meanwhile(python):
+    python(f"""{RACE}
+        def enter(turn):
+            with Workspace("w") as workspace:
+                assert owner(np.empty(3)) == "w"
+            if turn % 2:
+                workspace.destroy()
+        def destroy(turn):
+            destroy_all(all_threads=True)
+        race(5000, enter, enter, enter, destroy)
+    """)
+
+
 def test_copied_contexts_allocate_while_their_scopes_close(python):
     python(f"""{RACE}
         latest = [contextvars.Context()]

@@ -61,7 +61,11 @@ static PyObject *ledger_set_limit(PyObject *self, PyObject *arguments)
 
 static PyObject *ledger_forget_recent(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
-    Py_CLEAR(((LedgerObject *)self)->recent);
+    EXCLUSIVE();
+    PyObject *last = (PyObject *)((LedgerObject *)self)->recent;
+    ((LedgerObject *)self)->recent = NULL;
+    RELEASED();
+    Py_XDECREF(last);
     Py_RETURN_NONE;
 }
 

@@ -14,20 +14,22 @@ PyObject *target_of(Door *door, bool standing)
     if (ledger && ledger->recent && ledger->thread == thread && !ledger->recent->doomed)
         return Py_NewRef((PyObject *)ledger->recent);
     PyObject *target = NULL;
-    do { /* another thread may retire the arena before `_target` has returned it */
-        RELEASED();
-        Py_XDECREF(target);
-        target = PyObject_CallMethodObjArgs((PyObject *)door, target_name,
-                                            standing ? Py_True : NULL, NULL);
+    do { /* another thread may retire the arena whenever this one lets go */
+        {
+            RELEASED();
+            Py_XDECREF(target);
+            target = PyObject_CallMethodObjArgs((PyObject *)door, target_name,
+                                                standing ? Py_True : NULL, NULL);
+        }
+        if (target && ledger && door->record == (PyObject *)ledger &&
+            PyObject_TypeCheck(target, arena_type)) {
+            ledger->thread = thread;
+            PyObject *last = (PyObject *)ledger->recent;
+            ledger->recent = (ArenaObject *)Py_NewRef(target);
+            RELEASED();
+            Py_XDECREF(last);
+        }
     } while (target && is_retired(target));
-    if (target && ledger && door->record == (PyObject *)ledger &&
-        PyObject_TypeCheck(target, arena_type)) {
-        ledger->thread = thread;
-        PyObject *last = (PyObject *)ledger->recent;
-        ledger->recent = (ArenaObject *)Py_NewRef(target);
-        RELEASED();
-        Py_XDECREF(last);
-    }
     return target;
 }
 
