@@ -329,3 +329,10 @@ def test_random_schedules(pool, seed):
     assert len(taken) - len(got) <= (capacity if ending == "close" else 0)
     for share in shares:
         assert sorted(share, key=lambda key: key[0]) == sorted(share)
+
+
+def test_copy_covers_a_record_which_is_a_view_of_its_table():
+    table, repository = np.zeros(3, "i4,f4"), Repository(1)
+    repository.put(table[0], copy=True)
+    table[0] = 7, 7
+    assert repository.get().item() == (0, 0)

@@ -51,8 +51,8 @@ class OnDevice:
         producing = driver.current_stream()
 
         def place(array: Any) -> Any:
-            if isinstance(array, np.ndarray):
-                if fits_device(array):
+            if isinstance(array, np.ndarray | np.void):
+                if isinstance(array, np.ndarray) and fits_device(array):
                     return upload(driver, array)
                 return array.copy(order="K") if copy else array
             driver.order(self._stream, driver.record(producing))
@@ -60,6 +60,6 @@ class OnDevice:
 
         with driver.active(), self._stream, driver.without_pool(choose):
             try:
-                return map_arrays(place, item, devices=True)
+                return map_arrays(place, item, devices=True, records=True)
             finally:
                 self._stream.synchronize()

@@ -24,7 +24,9 @@ def placement_for(device: str) -> Placement:
 
 
 def _on_host(item: Any, copy: bool) -> Any:
-    return map_arrays(lambda array: array.copy(order="K"), item, devices=True) if copy else item
+    if not copy:
+        return item
+    return map_arrays(lambda array: array.copy(order="K"), item, devices=True, records=True)
 
 
 def bytes_in(item: object) -> int:
