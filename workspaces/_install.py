@@ -1,5 +1,6 @@
 """A workspace for a whole program, without a block."""
 
+import atexit
 import functools
 import sys
 import threading
@@ -33,6 +34,7 @@ def install(id: str = "default", **options: Any) -> None:
     _installed = Workspace(id)
     _tenants.stand(_installed, _installed._record)
     _patch_threads()
+    _uninstall_at_exit()
     log.debug("Workspace %r is installed.", id)
 
 
@@ -44,6 +46,12 @@ def uninstall() -> None:
         threading.Thread.start = _patched_start.__wrapped__  # type: ignore
         _patched_start = None
     _tenants.unstand(_tenants.standing(workspace))
+
+
+@functools.cache
+def _uninstall_at_exit() -> None:
+    """That logs the last refusal, which may be what ended the program."""
+    atexit.register(uninstall)
 
 
 def _warn_inside_task() -> None:

@@ -144,3 +144,16 @@ def test_inside_a_running_task_it_warns():
 
     with pytest.warns(RuntimeWarning, match="import time.*workspaces run"):
         asyncio.run(lifespan())
+
+
+def test_the_refusal_that_ends_a_program_is_logged(python):
+    logged = python("""
+        import logging
+        logging.basicConfig(stream=sys.stdout)
+        install("w", memory_limit="1 MiB")
+        try:
+            np.ones(10**6)
+        except MemoryError:
+            sys.exit()
+    """)
+    assert "its memory_limit is 1 MiB" in logged

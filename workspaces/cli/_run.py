@@ -1,6 +1,5 @@
 """``workspaces run``: an unchanged program in a workspace."""
 
-import atexit
 import os
 from collections.abc import Callable
 from pathlib import Path
@@ -8,7 +7,7 @@ from typing import Any
 
 import click
 
-from .._install import install, uninstall
+from .._install import install
 from .._registry import configure
 from ..config import KEEP, Aggressiveness, HugePages, Mode
 from . import Handover
@@ -72,7 +71,6 @@ def command(
     configure(KEEP if config is None else config, **_given(flags, _PROCESS_FLAGS))
     program = Program(name, arguments, is_module=is_module)
     install(id, **_given(flags, _WORKSPACE_FLAGS))
-    atexit.register(uninstall)  # It logs the last refusal, which may be what ended the program.
     if reports or leaks:
         Reporter(program, reports, leaks=leaks).start()
     raise Handover(program.run)
