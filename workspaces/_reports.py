@@ -10,7 +10,7 @@ from . import _sites
 from ._errors import EscapeError, EscapeWarning, WorkspaceMemoryError
 from ._log import log
 from ._native import core
-from .config import OnEscape, format_size
+from .config import OnEscape, format_size, machine
 
 _SITES_SHOWN = 5
 _LIMITS = {
@@ -35,6 +35,11 @@ def exact(size: int) -> str:
 
 
 def system_cause(code: int, directory: str | None) -> str:
+    if code == errno.ENOMEM and (most := machine.exhausted_mappings()):
+        return (
+            f"the process has reached the {most:,} mappings that vm.max_map_count allows. Raise"
+            " that with sysctl, or have fewer threads and workspaces at once"
+        )
     if directory is None:
         return f"the system has no memory for it ({os.strerror(code)})"
     hint = "no room" if code in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) else "no file"

@@ -221,3 +221,30 @@ def test_under_ulimit_v_the_whole_room_can_be_used(python):
             else:
                 raise AssertionError
     """)
+
+
+def test_running_out_of_mappings_is_named_and_harms_nothing(python):
+    with open("/proc/sys/vm/max_map_count") as file:
+        if int(file.read()) > 2**21:
+            pytest.skip("too many mappings are allowed to use them up")
+    python("""
+        import contextlib, mmap
+        with Workspace("early"):
+            kept = np.arange(10**6)
+        mappings, failures = [None] * 2**21, []
+        with contextlib.suppress(OSError):
+            for i in range(len(mappings)):  # Neighbours that differ are not merged.
+                mappings[i] = mmap.mmap(-1, mmap.PAGESIZE, mmap.MAP_PRIVATE, prot=i % 2)
+        for size in (3, 10**6):
+            try:
+                with Workspace("late"):
+                    np.ones(size)
+            except MemoryError as error:
+                failures.append(error)
+        del mappings
+        assert "vm.max_map_count" in str(failures[0])
+        assert "vm.max_map_count" in failures[1].__notes__[0]
+        with Workspace("late"):
+            assert (kept == np.arange(10**6)).all()
+        core.check()
+    """)

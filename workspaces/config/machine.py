@@ -12,7 +12,14 @@ from typing import NamedTuple
 
 import psutil
 
-__all__ = ["Limit", "address_space_is_scarce", "available", "memory_limit", "pressure"]
+__all__ = [
+    "Limit",
+    "address_space_is_scarce",
+    "available",
+    "exhausted_mappings",
+    "memory_limit",
+    "pressure",
+]
 
 _Root = str | os.PathLike[str]
 
@@ -70,6 +77,17 @@ def address_space_is_scarce(root: _Root = "/") -> bool:
         or resource.getrlimit(resource.RLIMIT_DATA)[0] != resource.RLIM_INFINITY
         or _read(root, "proc/sys/vm/overcommit_memory") == "2"
     )
+
+
+def exhausted_mappings(root: _Root = "/") -> int | None:
+    """Return the most mappings that a process may have, if this one has about that many."""
+    most = _read(root, "proc/sys/vm/max_map_count")
+    try:  # By the line, since no room could be mapped for the whole text.
+        with open(os.path.join(root, "proc/self/maps"), "rb") as file:
+            count = sum(1 for _ in file)
+    except OSError:
+        return None
+    return int(most) if most.isdecimal() and count >= 0.99 * int(most) else None
 
 
 def _group_limits(root: _Root, total: int) -> list[Limit]:
