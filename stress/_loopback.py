@@ -1,4 +1,4 @@
-"""Keeping the engines that we start off the network."""
+"""Keeping the engines and test suites that we start off the network."""
 
 import functools
 import os

@@ -1,6 +1,5 @@
 """Other projects' installed test modules, and what comes of running them in child processes."""
 
-import functools
 import importlib.util
 import json
 import math
@@ -13,6 +12,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import _loopback
 import click
 import psutil
 
@@ -20,7 +20,6 @@ _BATCH = 8
 """Modules to a process: enough to spread the cost of the imports."""
 _STALL = 900
 """Seconds without an outcome, after which a test counts as hung."""
-_ISOLATED = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
 _ENVIRONMENT = {
     "NPY_AVAILABLE_MEM": "6GB",
     "OMP_NUM_THREADS": "1",
@@ -78,16 +77,6 @@ class Run:
         self.outcomes[name] = outcome
         if detail:
             self.details[name] = detail
-
-
-@functools.cache
-def isolation() -> list[str]:
-    """Return a prefix that leaves a command only loopback, or none if the machine allows none."""
-    try:
-        subprocess.run([*_ISOLATED, "true"], check=True, capture_output=True)
-    except (OSError, subprocess.CalledProcessError):
-        return []
-    return _ISOLATED
 
 
 def module_of(name: str) -> str:
@@ -168,7 +157,7 @@ def _child(suite: Suite, batch: list[str], plan: dict[str, object]) -> tuple[int
         script = Path(__file__).with_name("_suite_side.py")
         with output.open("w") as sink:
             child = subprocess.Popen(
-                [*isolation(), sys.executable, script, folder / "plan"],
+                [*_loopback.prefix(), sys.executable, script, folder / "plan"],
                 cwd=folder,
                 env=os.environ | _ENVIRONMENT,
                 stdin=subprocess.DEVNULL,

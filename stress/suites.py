@@ -16,9 +16,10 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
+import _loopback
 import click
 from _report import POSITIVE, Figure, Script, Sheet, conclude, names_argument, save_json
-from _suite_runs import Run, Suite, isolation, module_of, run_modules
+from _suite_runs import Run, Suite, module_of, run_modules
 
 SUITES = {
     "numpy": Suite("numpy", r"test__datasource"),
@@ -127,7 +128,7 @@ def main(
     chosen = {name: [each for each in SUITES[name].modules() if match in each] for name in names}
     if not (chosen := {name: modules for name, modules in chosen.items() if modules}):
         raise click.ClickException(f"No installed test module has {match!r} in its path.")
-    click.echo("Network: only loopback." if isolation() else "Network: not isolated.", err=True)
+    click.echo(f"Network: {'only loopback' if _loopback.prefix() else 'not isolated'}.", err=True)
     columns, figures, records = {}, [], {}
     for name, modules in chosen.items():
         random.Random(seed).shuffle(modules)
