@@ -1,4 +1,5 @@
 import gc
+import inspect
 import itertools
 import os
 import signal
@@ -7,12 +8,24 @@ import sys
 import textwrap
 import time
 import types
+from pathlib import Path
 
 import pytest
 
 import workspaces
 from workspaces import _deallocator, _registry
 from workspaces._native import core
+
+STRESS = Path(__file__).parents[1] / "stress"
+
+
+def eventually(condition, seconds=30):
+    """Wait for what a background thread will do. The deadline is only a guard against a hang."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it never came true"
+        time.sleep(0.01)
+
 
 PRELUDE = """
 import gc, os, resource, sys, threading, time
@@ -31,12 +44,7 @@ def faults():
 def rss():
     return physical_bytes() / MiB
 
-def eventually(condition, seconds=30):
-    deadline = time.monotonic() + seconds
-    while not condition():
-        assert time.monotonic() < deadline, "it never came true"
-        time.sleep(0.02)
-"""
+""" + inspect.getsource(eventually)
 
 
 def pytest_configure():
@@ -92,16 +100,37 @@ def python(tmp_path):
 
 
 @pytest.fixture
-def eventually():
-    """Wait for what a background thread will do. The deadline is only a guard against a hang."""
+def stress():
+    """Run a script of stress/. It may miss a target, since timings mean nothing here."""
+    variables = {
+        "COLUMNS": "200",
+        "OPENBLAS_NUM_THREADS": "1",
+        "PYTHONPATH": str(Path(workspaces.__file__).parents[1]),
+    }
 
-    def wait(condition, seconds=30):
-        deadline = time.monotonic() + seconds
-        while not condition():
-            assert time.monotonic() < deadline, "it never came true"
-            time.sleep(0.01)
+    def run(script, *args):
+        done = subprocess.run(
+            [sys.executable, STRESS / f"{script}.py", *args],
+            env=os.environ | variables,
+            capture_output=True,
+            text=True,
+            timeout=300,
+        )
+        assert "Traceback" not in done.stderr, done.stderr
+        return done
 
-    return wait
+    return run
+
+
+@pytest.fixture
+def stress_modules(monkeypatch):
+    """Let the test import from stress/."""
+    monkeypatch.syspath_prepend(STRESS)
+
+
+@pytest.fixture(name="eventually")
+def eventually_fixture():
+    return eventually
 
 
 @pytest.fixture

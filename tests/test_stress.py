@@ -1,30 +1,14 @@
 """The scripts in stress/, run small. Their timings mean nothing here, and are not judged."""
 
 import json
-import os
 import re
-import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import pytest
 
 import workspaces
 
-STRESS = Path(__file__).parents[1] / "stress"
 BRIEF = ["--scale", "0.01", "--rounds", "1", "--stretch", "0.001"]
-
-
-def run(script, *args):
-    environment = {"PYTHONPATH": str(Path(workspaces.__file__).parents[1]), "COLUMNS": "200"}
-    return subprocess.run(
-        [sys.executable, STRESS / f"{script}.py", *args],
-        capture_output=True,
-        text=True,
-        env=os.environ | environment,
-        timeout=300,
-    )
 
 
 def verdicts(done, word):
@@ -38,13 +22,7 @@ def saved(done, path):
     assert path.exists(), done.stderr
     document = json.loads(path.read_text())
     assert done.returncode == (0 if all(f["met"] for f in document["figures"]) else 1)
-    assert "Traceback" not in done.stderr
     return document
-
-
-@pytest.fixture
-def importable(monkeypatch):
-    monkeypatch.syspath_prepend(STRESS)
 
 
 @pytest.mark.parametrize(
@@ -56,28 +34,28 @@ def importable(monkeypatch):
     ],
     ids=["destroy", "endless", "bursts"],
 )
-def test_a_leak_loop_passes_until_a_leak_is_planted(script, args, word, loops):
+def test_a_leak_loop_passes_until_a_leak_is_planted(stress, script, args, word, loops):
     with ThreadPoolExecutor() as pool:
-        clean, planted = pool.map(lambda extra: run(script, *args, *extra), [[], ["--plant"]])
+        clean, planted = pool.map(lambda extra: stress(script, *args, *extra), [[], ["--plant"]])
     assert clean.returncode == 0, clean.stdout + clean.stderr
     assert verdicts(clean, word) == [True] * loops
     assert planted.returncode == 1
     assert verdicts(planted, word) == [False] * loops, planted.stdout + planted.stderr
 
 
-def test_speed_reports_every_figure(tmp_path):
+def test_speed_reports_every_figure(stress, tmp_path):
     path = tmp_path / "speed.json"
     names = ["two-threads", "sparse-zeros", "scope", "live-arrays", "import"]
     contestants = ["-c", "never-trim", "-c", "workspaces", "-c", "limited"]
-    document = saved(run("speed", *names, *contestants, *BRIEF, "--json", path), path)
+    document = saved(stress("speed", *names, *contestants, *BRIEF, "--json", path), path)
     assert list(document["results"]["loops"]) == names[:2]
     assert len(document["figures"]) == 10
     assert document["figures"][-1]["value"] == 0
 
 
-def test_the_race_writes_its_table_and_picture(tmp_path):
+def test_the_race_writes_its_table_and_picture(stress, tmp_path):
     names = ["mlp", "burst-100kB"]
-    done = run("race", *names, *BRIEF, "--wait", "0", "--output", tmp_path)
+    done = stress("race", *names, *BRIEF, "--wait", "0", "--output", tmp_path)
     document = saved(done, tmp_path / "race.json")
     for peer in ("tcmalloc", "mimalloc", "jemalloc"):
         assert (peer in document["results"]["contestants"]) != (f"Skipping {peer}" in done.stderr)
@@ -86,14 +64,14 @@ def test_the_race_writes_its_table_and_picture(tmp_path):
     assert (tmp_path / "race.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_levels_shows_each_level():
-    done = run("levels", "--scale", "0.05", "--rounds", "1", "--pause", "0", "--wait", "0")
+def test_levels_shows_each_level(stress):
+    done = stress("levels", "--scale", "0.05", "--rounds", "1", "--pause", "0", "--wait", "0")
     assert done.returncode == 0, done.stdout + done.stderr
     rows = re.findall(r"^ *(\w+) +\d+ +[\d.]+x", done.stdout, re.M)
     assert rows == ["glibc", "immediate", "urgent", "reasonable", "peaceful"]
 
 
-@pytest.mark.usefixtures("importable")
+@pytest.mark.usefixtures("stress_modules")
 def test_every_loop_gives_the_same_bytes_in_a_workspace():
     from _contestants import CONTESTANTS, OURS, STOCK
     from _loops import LOOPS
@@ -112,7 +90,7 @@ def test_every_loop_gives_the_same_bytes_in_a_workspace():
     assert len(set(plain.values())) == len(LOOPS)
 
 
-@pytest.mark.usefixtures("importable")
+@pytest.mark.usefixtures("stress_modules")
 def test_the_speed_verdict_follows_scripted_readings():
     from _method import Result
     from _results import Results
@@ -136,7 +114,7 @@ def test_the_speed_verdict_follows_scripted_readings():
     ]
 
 
-@pytest.mark.usefixtures("importable")
+@pytest.mark.usefixtures("stress_modules")
 def test_a_peer_that_cannot_be_loaded_is_named_and_skipped(monkeypatch, capsys):
     from _contestants import CONTESTANTS, Contestant
     from _results import installed
@@ -147,22 +125,22 @@ def test_a_peer_that_cannot_be_loaded_is_named_and_skipped(monkeypatch, capsys):
     assert "apt install libabsent1" in capsys.readouterr().err
 
 
-def test_a_short_soak_keeps_every_byte():
-    done = run("soak", "--allocations", "800000", "--rounds", "2")
+def test_a_short_soak_keeps_every_byte(stress):
+    done = stress("soak", "--allocations", "800000", "--rounds", "2")
     for name in ("Wrong arrays", "Failed children", "Scopes left open", "Bytes held at the end"):
         assert re.search(rf"{name} +0 ", done.stdout), done.stdout + done.stderr
     assert all(line.endswith(" MiB") for line in done.stderr.splitlines()), done.stderr
 
 
-def test_the_soak_catches_a_changed_byte():
-    done = run("soak", "--allocations", "20000", "--rounds", "2", "--plant")
+def test_the_soak_catches_a_changed_byte(stress):
+    done = stress("soak", "--allocations", "20000", "--rounds", "2", "--plant")
     assert re.search(r"Wrong arrays +2 .* MISSED", done.stdout), done.stdout + done.stderr
     assert done.returncode == 1
 
 
 @pytest.mark.parametrize("case", ["ids", "threads"])
-def test_many_arenas_take_few_mappings(case):
-    done = run("scale", case, "--scale", "0.1", "--repeats", "1")
+def test_many_arenas_take_few_mappings(stress, case):
+    done = stress("scale", case, "--scale", "0.1", "--repeats", "1")
     rows = re.findall(rf"([\d,]+) {case} .* ([\d,]+) *$", done.stdout, re.M)
     assert len(rows) == 2, done.stdout + done.stderr
     (few, least), (many, most) = ([int(n.replace(",", "")) for n in row] for row in rows)

@@ -1,7 +1,6 @@
 """The benchmark runs through. Its timings mean nothing here, and are not judged."""
 
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,8 +8,7 @@ from click.testing import CliRunner
 
 
 @pytest.fixture
-def script(monkeypatch):
-    monkeypatch.syspath_prepend(Path(__file__).parents[2] / "stress")
+def script(stress_modules):
     yield __import__("cuda_speed")
     del sys.modules["cuda_speed"]
 

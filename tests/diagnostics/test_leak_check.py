@@ -10,10 +10,8 @@ import logging
 import pickle
 import random
 import subprocess
-import sys
 import tracemalloc
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -24,7 +22,6 @@ from workspaces import ConfigurationError, Workspace
 from workspaces.testing import LeakError, _check, assert_no_leak
 
 BRIEF = {"cycles": 24, "warmup": 8}
-STRESS = Path(__file__).parents[2] / "stress"
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -46,12 +43,11 @@ def line_of(fn):
     return fn.__code__.co_firstlineno
 
 
-def test_the_table_of_planted_leaks_has_no_miss_and_no_false_alarm():
+def test_the_table_of_planted_leaks_has_no_miss_and_no_false_alarm(stress):
     cases = ["tiny_every_tenth", "view_of_large_base", "untouched_zeros", "one_growing_array"]
     cases += ["unbounded_cache", "python_floats", "small_malloc", "memory_maps", "lazy_imports"]
     cases += ["varying_sizes", "held_for_a_cycle", "garbage_cycles"]
-    command = [sys.executable, STRESS / "leak_table.py", "--runs", "1", "-t", "workspaces", *cases]
-    done = subprocess.run(command, capture_output=True, text=True)
+    done = stress("leak_table", "--runs", "1", "-t", "workspaces", *cases)
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count(" met") == 3
 
@@ -232,8 +228,6 @@ def test_wrong_arguments_are_named(fn, options, words):
         assert_no_leak(fn, **options)
 
 
-def test_the_benchmark_of_recording_runs():
-    options = ["--rounds", "1", "--stretch", "0.001", "sum"]
-    command = [sys.executable, STRESS / "sites_cost.py", *options]
-    done = subprocess.run(command, capture_output=True, text=True)
+def test_the_benchmark_of_recording_runs(stress):
+    done = stress("sites_cost", "--rounds", "1", "--stretch", "0.001", "sum")
     assert done.stdout.count("<=") == 2, done.stderr

@@ -1,12 +1,7 @@
 """stress/suites.py, on a package with faults planted in its tests."""
 
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 
-STRESS = Path(__file__).parents[2] / "stress"
 PLANTED = """
 import os, pathlib, threading
 import numpy as np, pytest, workspaces
@@ -53,12 +48,12 @@ def test_read_url():
 """
 
 
+@pytest.mark.usefixtures("stress_modules")
 def test_it_finds_what_fails_only_inside(tmp_path, monkeypatch):
     tests = tmp_path / "planted/tests"
     tests.mkdir(parents=True)
     (tests.parent / "__init__.py").touch()
     (tests / "test_planted.py").write_text(PLANTED)
-    monkeypatch.syspath_prepend(STRESS)
     monkeypatch.syspath_prepend(tmp_path)
     from suites import Suite, column, compare
 
@@ -78,9 +73,8 @@ def test_it_finds_what_fails_only_inside(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(("match", "status"), [("lib/tests/test_ufunclike", 0), ("nowhere", 1)])
-def test_the_command(match, status):
-    command = [sys.executable, STRESS / "suites.py", "numpy", "--match", match, "--all-outside"]
-    done = subprocess.run(command, capture_output=True, text=True)
+def test_the_command(stress, match, status):
+    done = stress("suites", "numpy", "--match", match, "--all-outside")
     assert done.returncode == status, done.stdout + done.stderr
     assert ("No installed test module" if status else "numpy outside: 1/1") in done.stderr
 

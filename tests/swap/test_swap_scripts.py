@@ -1,32 +1,16 @@
 """The planning and swap scripts in stress/, run small. Their timings are not judged."""
 
-import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 
-import workspaces
 
-STRESS = Path(__file__).parents[2] / "stress"
-
-
-def run(script, *args):
-    environment = {"PYTHONPATH": str(Path(workspaces.__file__).parents[1]), "COLUMNS": "200"}
-    done = subprocess.run(
-        [sys.executable, STRESS / f"{script}.py", *args],
-        capture_output=True,
-        text=True,
-        env=os.environ | environment | {"OPENBLAS_NUM_THREADS": "1"},
-        timeout=300,
-    )
-    assert "Traceback" not in done.stderr
-    return done.stdout
+@pytest.fixture
+def run(stress):
+    return lambda *args: stress(*args).stdout
 
 
-def test_the_mlp_learns_the_same_weights_under_a_budget(tmp_path):
+def test_the_mlp_learns_the_same_weights_under_a_budget(run, tmp_path):
     output = run("swap_mlp", "--layers", "12", "--width", "200", "--directory", tmp_path)
     losses = [float(loss) for loss in re.findall(r"loss (.*)", output)[1].split()]
     assert losses[-1] < losses[0]
@@ -34,19 +18,19 @@ def test_the_mlp_learns_the_same_weights_under_a_budget(tmp_path):
     assert "bit-identical" in output
 
 
-def test_the_swap_benchmark_compares_every_contestant(tmp_path):
+def test_the_swap_benchmark_compares_every_contestant(run, tmp_path):
     output = run("swap", "--layers", "8", "--width", "64", "--rounds", "1", "--directory", tmp_path)
     assert all(who in output for who in ("in RAM", "look-ahead 2", "look-ahead 0", "np.memmap"))
     assert re.search(r"Different sets of weights +1 ", output)
 
 
 @pytest.mark.parametrize(("extra", "growth"), [([], "0"), (["--plant"], "3")])
-def test_the_leak_loop_sees_pools_that_are_left_open(tmp_path, extra, growth):
+def test_the_leak_loop_sees_pools_that_are_left_open(run, tmp_path, extra, growth):
     output = run("swap_leaks", "--epochs", "1", "--pools", "3", "--directory", tmp_path, *extra)
     assert re.findall(r"pools: growth of (?:threads|descriptors) +(\d+)", output) == [growth] * 2
 
 
-def test_the_planning_benchmarks_report_their_ratios(tmp_path):
+def test_the_planning_benchmarks_report_their_ratios(run, tmp_path):
     (tmp_path / "a.csv").write_text("id,lower,upper,size\na,0,2,4\nb,1,3,4\nc,2,4,4\n")
     assert re.search(r"geometric mean +1.000 +1.000", run("planning", tmp_path, "--seconds", "0.1"))
     assert run("planning_scale", "--buffers", "1000", "--rounds", "1").count("growth of") == 4
