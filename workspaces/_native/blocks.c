@@ -23,12 +23,15 @@ static void drop_oldest_recent(Arena *arena)
     space_give(pool_find(range->start), range, false);
 }
 
-static inline Range *take_recent(Arena *arena, uint64_t size)
+static inline uint64_t take_recent(Arena *arena, Tag tag, uint64_t size)
 {
     for (uint64_t index = arena->recent_count; index--;)
-        if (arena->recents[index].size == size)
-            return remove_recent(arena, index);
-    return NULL;
+        if (arena->recents[index].size == size) {
+            Range *range = remove_recent(arena, index);
+            label_range(range, tag, size);
+            return range->start;
+        }
+    return 0;
 }
 
 /* Not where free pages have to be released at once, or kept from a child. */
@@ -46,6 +49,7 @@ static inline bool keep_recent(Arena *arena, const Block *block)
             return false;
         }
     }
+    POISON(block->address, block->size);
     if (arena->recent_count == RECENTS)
         drop_oldest_recent(arena);
     arena->recents[arena->recent_count++] = (Recent){block->range, (uint32_t)block->size, claimed};
@@ -66,13 +70,10 @@ static inline uint64_t place(Arena *arena, Tag tag, uint64_t size, Span *dirty, 
 {
     uint64_t slot_size = padded(arena, size);
     if (slot_size >= RANGE_MIN) {
-        Range *range = dirty ? NULL : take_recent(arena, size);
+        uint64_t address = dirty ? 0 : take_recent(arena, tag, size);
         while (size > MIDDLING && arena->recent_count) /* they may be in the way */
             drop_oldest_recent(arena);
-        if (!range)
-            return large_place(arena, tag, size, dirty, error);
-        label_range(range, tag, size);
-        return range->start;
+        return address ? address : large_place(arena, tag, size, dirty, error);
     }
     Slab *slab = slabs_refill(arena, (uint32_t)slot_size, error);
     if (!slab)
@@ -141,18 +142,26 @@ static __attribute__((noinline)) uint64_t allocate_slowly(Arena *arena, Tag tag,
     return address;
 }
 
-/* Most requests are tiny, and find a slot in a page that is already held. */
+/* A block whose pages already count as in use, or 0. */
+static inline uint64_t take_ready(Arena *arena, Tag tag, uint64_t size, bool zeroed)
+{
+    uint64_t slot_size = size < RANGE_MIN ? padded(arena, size) : RANGE_MIN;
+    if (slot_size >= RANGE_MIN)
+        return zeroed ? 0 : take_recent(arena, tag, size);
+    Slab *slab = arena->slabs[slot_size / GRAIN];
+    return slab_is_ready(slab) ? slab_take(slab, tag, size) : 0;
+}
+
 uint64_t arena_allocate(Arena *arena, Tag tag, uint64_t size, Span *dirty)
 {
     arena_lock(arena);
-    uint64_t slot_size = size < RANGE_MIN ? padded(arena, size) : RANGE_MIN;
-    Slab *slab = slot_size < RANGE_MIN ? arena->slabs[slot_size / GRAIN] : NULL;
-    if (!slab_is_ready(slab) || !books_is_routine(&arena->books, size))
+    uint64_t address =
+        books_is_routine(&arena->books, size) ? take_ready(arena, tag, size, dirty) : 0;
+    if (!address)
         return allocate_slowly(arena, tag, size, dirty);
     books_charge(&arena->books, tag, size, 1);
     books_confirm(&arena->books, tag);
     arena->books.allocations++;
-    uint64_t address = slab_take(slab, tag, size);
     arena_unlock(arena);
     if (dirty)
         *dirty = (Span){address, address + size};
@@ -165,13 +174,12 @@ void block_give(Arena *arena, const Block *block)
 {
     if (!block->slab) {
         POISON(block->address, block->size);
-        if (!keep_recent(arena, block))
-            large_give(arena, block, arena->eager || block->tag.external);
+        large_give(arena, block, arena->eager || block->tag.external);
         return;
     }
     slab_give(block->slab, block->slot);
-    if (!slab_is_lazy(arena,
-                      block->slab)) /* it has no pages of its own, even as an external spill */
+    /* It has no pages of its own, even as an external spill. */
+    if (!slab_is_lazy(arena, block->slab))
         slab_tidy(block->slab, block->slot, arena->eager);
 }
 
@@ -195,14 +203,14 @@ void arena_free(Segment *segment, uint64_t address)
 {
     Arena *arena = segment->arena;
     arena_lock(arena);
-    Slab *slab = segment->space == SPACE_SMALL ? slab_of(segment, address) : NULL;
-    if (!slab || !slab_is_lazy(arena, slab)) {
+    Block block = block_find(segment, address);
+    if (block.slab && slab_is_lazy(arena, block.slab)) {
+        slab_give(block.slab, block.slot);
+    } else if (!keep_recent(arena, &block)) {
         free_slowly(arena, segment, address);
         return;
     }
-    uint32_t slot = slab_slot(slab, address);
-    books_charge(&arena->books, slab->tags[slot], slab->tags[slot].bytes, -1);
-    slab_give(slab, slot);
+    books_charge(&arena->books, block.tag, block.size, -1);
     arena_unlock(arena);
 }
 
