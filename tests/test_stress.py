@@ -145,3 +145,8 @@ def test_many_arenas_take_few_mappings(stress, case):
     assert len(rows) == 2, done.stdout + done.stderr
     (few, least), (many, most) = ([int(n.replace(",", "")) for n in row] for row in rows)
     assert most - least < (many - few) * {"ids": 0.5, "threads": 8}[case]
+
+
+def test_generated_loops_stop_faulting(stress):
+    done = stress("steady", "--loops", "8")
+    assert verdicts(done, ": late") == [True, True], done.stdout + done.stderr
