@@ -17,9 +17,9 @@ from pathlib import Path
 
 import click
 from _contestants import CONTESTANTS, OURS
+from _leak_cases import INNOCENT, PAIRS
+from _leak_tools import FIXED, LEAKY, TOOLS, Tool
 from _report import Figure, Script, Sheet, conclude, names_argument, progress
-from leak_table_cases import INNOCENT, PAIRS
-from leak_table_tools import FIXED, LEAKY, TOOLS, Tool
 
 CASES = [*PAIRS, *INNOCENT]
 
@@ -37,7 +37,7 @@ def busy_core() -> Iterator[None]:
 
 def alarms(name: str, tool: Tool, case: str, runs: int) -> dict[str, list[str]]:
     """Return, for the leaky and the fixed form of a case, what each alarm blamed."""
-    worker = Path(__file__).with_name("leak_table_tools.py")
+    worker = Path(__file__).with_name("_leak_tools.py")
     done = subprocess.run(
         [sys.executable, worker, name, case, str(runs)],
         env=CONTESTANTS[OURS].environment() | tool.variables,

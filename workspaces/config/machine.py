@@ -12,14 +12,7 @@ from typing import NamedTuple
 
 import psutil
 
-__all__ = [
-    "Limit",
-    "address_space_is_scarce",
-    "available",
-    "exhausted_mappings",
-    "memory_limit",
-    "pressure",
-]
+__all__ = ["Limit", "address_space_is_scarce", "available", "memory_limit", "pressure"]
 
 _Root = str | os.PathLike[str]
 

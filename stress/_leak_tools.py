@@ -11,8 +11,8 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-import leak_table_cases
-from leak_table_cases import INNOCENT, PAIRS
+import _leak_cases
+from _leak_cases import INNOCENT, PAIRS
 
 LEAKY, FIXED = "leaky", "fixed"
 WARMUP, CYCLES = 128, 200
@@ -40,7 +40,7 @@ def ours(case, form, seed):
     except LeakError as error:
         sites, growth = error.report.sites, attrs.asdict(error.report.growth)
         if sites:
-            return "arrays" if sites[0].file == leak_table_cases.__file__ else sites[0].file
+            return "arrays" if sites[0].file == _leak_cases.__file__ else sites[0].file
         return max(growth, key=growth.get)
     return None
 
