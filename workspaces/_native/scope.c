@@ -14,22 +14,29 @@
 
 #define SUSPENDABLE (0x20 | 0x80 | 0x200) /* CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR */
 
-static PyObject *get_top, *set_top, *reset_top; /* the ContextVar's methods */
+static PyObject *get_top, *set_top; /* the ContextVar's methods */
+static PyTypeObject *context_type;
 static PyObject *wake_name, *left_name, *flags_name;
 
 Scope *newest_open;
 
-static PyObject *call(PyObject *function, PyObject *argument)
+/* With one argument or none. An ordinary call is slower, and fails at the recursion limit. */
+static PyObject *call(PyObject *method, PyObject *argument)
 {
-    if (PyCFunction_GetFlags(function) == METH_O) /* the limited API has no vectorcall */
-        return PyCFunction_GetFunction(function)(PyCFunction_GetSelf(function), argument);
-    return PyObject_CallFunctionObjArgs(function, argument, NULL);
+    typedef PyObject *Fast(PyObject *, PyObject *const *, Py_ssize_t);
+    PyCFunction function = PyCFunction_GetFunction(method);
+    PyObject *self = PyCFunction_GetSelf(method);
+    switch (PyCFunction_GetFlags(method)) {
+    case METH_O: return function(self, argument);
+    case METH_FASTCALL: return ((Fast *)(void (*)(void))function)(self, &argument, !!argument);
+    default: return PyObject_CallFunctionObjArgs(method, argument, NULL);
+    }
 }
 
 /* Borrowed from the context. Reading a ContextVar that has a default cannot fail. */
 Scope *scope_top(void)
 {
-    PyObject *value = PyObject_CallNoArgs(get_top);
+    PyObject *value = call(get_top, NULL);
     Py_XDECREF(value);
     return value == Py_None ? NULL : (Scope *)value;
 }
@@ -58,19 +65,30 @@ static void skip_closed_parents(Scope *scope)
     }
 }
 
-/* A token can be reset only in the context that made it. */
+static int note_context(PyObject *referent, void *context)
+{
+    if (Py_IS_TYPE(referent, context_type))
+        *(PyObject **)context = referent;
+    return 0;
+}
+
+/* A token shows its context only to the collector. Trying to reset it would tell too, but the
+ * refusal makes a repr, and that runs signal handlers. */
+static PyObject *context_of(PyObject *token)
+{
+    PyObject *context = NULL;
+    ((traverseproc)PyType_GetSlot(Py_TYPE(token), Py_tp_traverse))(token, note_context, &context);
+    return context;
+}
+
 static bool was_opened_here(Scope *scope, Scope *current)
 {
     if (!scope->token)
         return false;
-    Py_INCREF((PyObject *)current);
-    bool here = !discard(call(reset_top, scope->token));
-    if (here) {
-        Py_DECREF(scope->token);
-        scope->token = call(set_top, (PyObject *)current);
-    }
-    PyErr_Clear();
-    Py_DECREF((PyObject *)current);
+    PyObject *token = call(set_top, (PyObject *)current); /* which changes nothing */
+    bool here = token && context_of(token) == context_of(scope->token);
+    if (discard(token))
+        PyErr_Clear();
     return here;
 }
 
@@ -305,7 +323,7 @@ static int make_variable(void)
     PyObject *variable = type && name && options ? PyObject_Call(type, name, options) : NULL;
     bool made = variable && (get_top = PyObject_GetAttrString(variable, "get")) &&
                 (set_top = PyObject_GetAttrString(variable, "set")) &&
-                (reset_top = PyObject_GetAttrString(variable, "reset"));
+                (context_type = (PyTypeObject *)PyObject_GetAttrString(module, "Context"));
     PyObject *temporaries[] = {module, type, name, options, variable};
     for (unsigned i = 0; i < sizeof temporaries / sizeof *temporaries; i++)
         Py_XDECREF(temporaries[i]);
