@@ -70,6 +70,43 @@ def test_the_arena_that_an_entry_remembers_is_destroyed_meanwhile(python):
     """)
 
 
+def test_a_survivors_owner_is_read_while_its_arena_is_taken_over(python):
+    python(f"""{RACE}
+        with Workspace("w") as workspace:
+            survivor = np.ones(3)
+        workspace.destroy()
+        def take_over(turn):
+            for _ in range(100):
+                core.Arena(workspace._record, "ram", b"", 64).retire()
+        def ask(turn):
+            assert len(set(map(core.owner_key, [survivor] * 1000))) == 1
+        race(1000, take_over, ask)
+    """)
+
+
+def test_a_signal_handler_takes_locks_while_a_task_enters(python):
+    python(f"""{RACE}
+        import faulthandler, signal
+        faulthandler.dump_traceback_later(60, exit=True)
+        handled = []
+        def handle(*_):
+            handled.append(stats())
+        def watch():
+            while len(handled) < 200:
+                stats()
+        task = Workspace("w")(lambda: None)
+        signal.signal(signal.SIGALRM, handle)
+        watcher = threading.Thread(target=watch)
+        watcher.start()
+        with Workspace("w"):
+            for turn in range(200):
+                signal.setitimer(signal.ITIMER_REAL, 0.0005)
+                while len(handled) == turn:
+                    contextvars.copy_context().run(task)
+        watcher.join()
+    """)
+
+
 def test_copied_contexts_allocate_while_their_scopes_close(python):
     python(f"""{RACE}
         latest = [contextvars.Context()]

@@ -121,6 +121,7 @@ static int arena_init(PyObject *object, PyObject *arguments, PyObject *Py_UNUSED
         return -1;
     }
     self->on_device = placement.backing == &device_backing;
+    EXCLUSIVE(); /* a remnant's books are rewritten, and its survivors' owner is read from them */
     if (!(self->arena = arena_open(ledger->ledger, placement))) {
         no_room_for_records();
         return -1;

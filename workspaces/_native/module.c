@@ -17,6 +17,7 @@ static PyObject *owner_key(PyObject *Py_UNUSED(module), PyObject *array)
     uint64_t address;
     if (!data_of(array, &address))
         return NULL;
+    EXCLUSIVE();
     pool_lock(); /* an array over a raw pointer does not keep its segment mapped */
     Segment *segment = pool_find(address);
     uint64_t key = segment ? segment->arena->books.ledger->key : 0;

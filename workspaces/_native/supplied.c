@@ -316,6 +316,7 @@ static PyObject *describe_address(PyObject *Py_UNUSED(module), PyObject *number)
     uint64_t address = PyLong_AsUnsignedLongLong(number);
     if (PyErr_Occurred())
         return NULL;
+    EXCLUSIVE();
     pool_lock();
     Segment *segment = pool_find(address);
     uint64_t key = segment ? segment->arena->books.ledger->key : 0;
