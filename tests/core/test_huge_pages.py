@@ -89,3 +89,44 @@ def test_pages_that_are_barely_touched_earn_none(python):
         assert not any(advised(buffer.ctypes.data + MiB) for buffer in buffers)
         assert w.stats.resident_bytes < MiB
     """)
+
+
+def test_a_huge_page_with_a_survivor_is_split_and_not_only_unmapped(python):
+    """Else RSS falls, but the kernel keeps the whole page."""
+    if not MODES.with_name("hugepages-2048kB").exists():
+        pytest.skip("this kernel may be too old to split a page on request")
+    huge, splits = python("""
+        def figure(path, name):
+            with open(path) as file:
+                return next(int(line.split()[1]) for line in file if line.split()[0] == name)
+        def huge_pages():
+            return figure("/proc/self/smaps_rollup", "AnonHugePages:") // 2048
+        kept = []
+        for number in range(10):
+            for cycle in range(30):
+                with Workspace(f"w{number}", aggressiveness="peaceful"):
+                    if cycle == 0:
+                        kept.append(np.ones(1000))
+                    [np.ones(100_000) for _ in range(3)]
+        huge, splits = huge_pages(), figure("/proc/vmstat", "thp_split_page")
+        destroy_all()
+        assert all((array == 1).all() for array in kept)
+        print(huge - huge_pages(), figure("/proc/vmstat", "thp_split_page") - splits)
+    """).split()
+    if huge == "0":
+        pytest.skip("the system gave no huge page")
+    assert int(splits) >= int(huge) // 2  # The kernel may refuse one that is busy.
+
+
+def test_sparse_zeros_follow_a_setting_that_changed_while_the_last_lived(python):
+    python(f"""{HUGE}
+        configure(aggressiveness="peaceful", defaults={{"huge_pages": "always"}})
+        with Workspace("w"):
+            np.zeros(256 * MiB, np.uint8)
+            zeros = np.zeros(256 * MiB, np.uint8)
+            assert advised(zeros.ctypes.data + 32 * MiB)
+            configure(defaults={{"huge_pages": "never"}})
+            del zeros
+            zeros = np.zeros(256 * MiB, np.uint8)
+            assert not advised(zeros.ctypes.data + 32 * MiB)
+    """)

@@ -168,8 +168,6 @@ void arena_unpark(Arena *arena);
 uint64_t arena_reallocate(Segment *segment, uint64_t address, uint64_t size);
 /* Let go of the recent blocks, the vacant segment, and the empty pages of slabs. */
 void blocks_settle(Arena *arena);
-/* Unmap the vacant segment, if there is one. */
-void large_settle(Arena *arena);
 /* Let a live block outlive its cycle. */
 void arena_exempt(Segment *segment, uint64_t address);
 /* Take a dead array off the books, but keep its block from reuse until arena_free. */

@@ -68,5 +68,7 @@ uint64_t large_place(Arena *arena, Tag tag, uint64_t size, Span *dirty, int *err
 /* Put a span's pages under a block of this size. Returns an errno value. */
 int large_cover(Segment *segment, Span span, uint64_t size, uint64_t huge_from);
 void large_give(Arena *arena, const Block *block, bool release);
+/* Unmap the vacant segment, if there is one. */
+void large_settle(Arena *arena);
 
 #endif

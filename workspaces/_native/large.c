@@ -16,6 +16,11 @@ void large_settle(Arena *arena)
     arena->vacant = NULL;
 }
 
+static bool is_advised(const Segment *lone)
+{
+    return lone->huge_from < lone->mapping.base + lone->mapping.size;
+}
+
 static Segment *map_lone(Arena *arena, uint64_t size, int *error)
 {
     Segment *segment =
@@ -23,7 +28,8 @@ static Segment *map_lone(Arena *arena, uint64_t size, int *error)
     if (!segment)
         return NULL;
     uint64_t base = segment->mapping.base;
-    if (size >= arena->habits.huge_zeros_from)
+    segment->huge_from += size >= arena->habits.huge_zeros_from ? CHUNK : segment->mapping.size;
+    if (is_advised(segment))
         pages_advise_huge(base + CHUNK, round_down(size - 1, CHUNK) - CHUNK, true);
     else /* the system's default may be "always" */
         pages_advise_huge(base, segment->mapping.size, false);
@@ -37,7 +43,8 @@ static Segment *map_lone(Arena *arena, uint64_t size, int *error)
 static uint64_t place_lone(Arena *arena, Tag tag, uint64_t size, int *error)
 {
     Segment *segment = arena->vacant;
-    if (segment && segment->table->payload[0] == size) {
+    if (segment && segment->table->payload[0] == size &&
+        is_advised(segment) == (size >= arena->habits.huge_zeros_from)) {
         arena->vacant = NULL;
         segment_account(segment, (int64_t)segment->mapping.size, 0, 0);
     } else {

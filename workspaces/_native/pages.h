@@ -77,6 +77,8 @@ int pages_map_lone(Mapping *mapping, uint64_t size);
 int pages_advise_huge(uint64_t address, uint64_t size, bool huge);
 /* Move an advised chunk to a huge page now, if the system can. Its contents stay. */
 void pages_collapse(uint64_t chunk);
+/* Break up the huge page, if any, that holds this page. Its contents stay. */
+void pages_split(uint64_t page);
 
 /* Long enough for a thread that waits on a lock to take it. */
 void pages_pause(void);

@@ -11,6 +11,9 @@
 #include <sys/file.h>
 #include <unistd.h>
 
+#ifndef MADV_COLD
+#define MADV_COLD 20
+#endif
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
@@ -59,6 +62,9 @@ void pages_collapse(uint64_t chunk)
     if (huge_pages_are_on())
         advise(chunk, CHUNK, MADV_COLLAPSE);
 }
+
+/* No call is made for this, but since Linux 5.4 it is a side effect of calling a part cold. */
+void pages_split(uint64_t page) { advise(page, system_page_size(), MADV_COLD); }
 
 /* A file in RAM is no part of /dev/shm, nor bound by its size. */
 int system_open_nameless(const char *directory)

@@ -33,6 +33,7 @@ int system_advise_huge(uint64_t address, uint64_t size, bool huge)
 }
 
 void pages_collapse(uint64_t chunk) { (void)chunk; }
+void pages_split(uint64_t page) { (void)page; }
 
 int system_open_nameless(const char *directory)
 {

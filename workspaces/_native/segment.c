@@ -201,8 +201,21 @@ static void withdraw_advice(Segment *segment, Span span)
     }
 }
 
+/* A part that is dropped from a huge page leaves RSS, but the kernel keeps the whole until memory
+ * runs short. */
+static void split_edges(const Segment *segment, Span run)
+{
+    Span first = {run.from, run.from + segment_page(segment)},
+         last = {run.to - segment_page(segment), run.to};
+    if (run.from % CHUNK && segment_count(segment, PICK_HUGE, first))
+        pages_split(first.from);
+    if (run.to % CHUNK && segment_count(segment, PICK_HUGE, last))
+        pages_split(last.from);
+}
+
 bool segment_release(Segment *segment, Span run, bool leave_ghosts)
 {
+    split_edges(segment, run);
     withdraw_advice(segment, run);
     if (segment->backing->release(&segment->mapping, run.from, run.to - run.from))
         return false;
