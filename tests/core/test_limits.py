@@ -248,3 +248,12 @@ def test_running_out_of_mappings_is_named_and_harms_nothing(python):
             assert (kept == np.arange(10**6)).all()
         core.check()
     """)
+
+
+def test_survivors_count_for_a_limit_that_replaced_their_open_block():
+    with Workspace("w"):
+        kept = fill(8)
+        with Workspace("w", memory_limit="10 MiB", replace=True):
+            pass
+    with pytest.raises(MemoryError, match="held 8 MiB"), Workspace("w"):
+        np.empty_like(kept)

@@ -152,7 +152,8 @@ static void *work(void *own_seed)
         case 2: WITHOUT_GIL(arena_trim(arena)); break;
         case 3: WITHOUT_GIL(EXPECT(!arena_preallocate(arena, MIB))); break;
         case 4: WITHOUT_GIL(arenas_trim()); break;
-        case 5:
+        case 5: remnants_set_limited(ledger, below(2)); break;
+        case 6:
             process_limits.cached = below(3) ? NO_LIMIT : MIB;
             WITHOUT_GIL(arenas_shed(NULL));
         }

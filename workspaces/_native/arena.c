@@ -112,6 +112,13 @@ void arena_untend(Arena *arena)
     arena_unlock(arena);
 }
 
+static void follow_ledger(Arena *remnant)
+{
+    Rules rules = remnant->books.rules;
+    rules.limited = remnant->books.ledger->limited;
+    books_set_rules(&remnant->books, rules);
+}
+
 void arena_retire(Arena *arena)
 {
     arena_untend(arena);
@@ -121,6 +128,7 @@ void arena_retire(Arena *arena)
     arena_lock(arena);
     arena->state = ARENA_REMNANT;
     arena->owed = 0;
+    follow_ledger(arena); /* a limit may have come since it was replaced */
     push_idle(&arena->books.ledger->remnants, arena);
     arena_unlock(arena);
     pthread_mutex_unlock(&registry_lock);
@@ -149,7 +157,6 @@ void arena_set_rules(Arena *arena, Rules rules, Habits habits)
 {
     arena_unpark(arena);
     arena_lock(arena);
-    large_settle(arena); /* it was advised under the old habits */
     books_set_rules(&arena->books, rules);
     arena->habits = habits;
     update_eager(arena);
@@ -159,11 +166,10 @@ void arena_set_rules(Arena *arena, Rules rules, Habits habits)
 void remnants_set_limited(Ledger *ledger, bool limited)
 {
     pthread_mutex_lock(&registry_lock);
+    ledger->limited = limited;
     for (Arena *arena = ledger->remnants; arena; arena = arena->next_idle) {
         arena_lock(arena);
-        Rules rules = arena->books.rules;
-        rules.limited = limited;
-        books_set_rules(&arena->books, rules);
+        follow_ledger(arena);
         arena_unlock(arena);
     }
     pthread_mutex_unlock(&registry_lock);

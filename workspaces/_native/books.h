@@ -40,6 +40,7 @@ typedef struct {
     _Atomic uint64_t parked; /* of `live`: freed, though still charged. Changes under the GIL */
     uint64_t key;            /* by which Python knows the workspace */
     struct Arena *remnants;  /* under the registry's lock */
+    bool limited;            /* likewise; whether their survivors count */
 } Ledger;
 
 extern Ledger process_ledger;
