@@ -22,11 +22,18 @@ if TYPE_CHECKING:
     from ._registry import Record
 
 
+def thread_name() -> str:
+    """Not by ``current_thread``, which registers for good a thread that is ending."""
+    ident = threading.get_ident()
+    thread = vars(threading)["_active"].get(ident)
+    return str(thread.name) if thread else f"Thread {ident}"
+
+
 class Tenant:
     """A thread, as far as it has arenas."""
 
     def __init__(self) -> None:
-        self.ident, self.name = threading.get_ident(), threading.current_thread().name
+        self.ident, self.name = threading.get_ident(), thread_name()
         self.arenas: dict[Record, Arena] = {}
 
     def arena_in(self, record: "Record") -> tuple[Arena | None, bool]:

@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import threading
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
@@ -89,7 +88,7 @@ class Workspace(core.Door):
     def stats(self) -> Stats:
         """The figures of the calling thread's arena; all zero if it has none."""
         arena = here.arenas.get(self._record)
-        return (arena and stats_of(arena)) or Stats(self.id, threading.current_thread().name)
+        return (arena and stats_of(arena)) or Stats(self.id, _tenants.thread_name())
 
     def trim(self) -> int:
         """Give back the free pages of the calling thread's arena now. Return their bytes."""

@@ -106,4 +106,5 @@ def test_arenas_that_finalizers_make_as_their_threads_end_do_not_pile_up(python)
             thread.start()
             thread.join()
         assert idents and len(stats()) <= len(idents)
+        assert not idents & {t.ident for t in threading.enumerate() if "Dummy" in t.name}
     """)
