@@ -123,12 +123,14 @@ class Trial:
 
 
 def measure(name: str, count: int, repeats: int, stock: bool = False) -> Reading:
-    readings = [Reading(0, 0, 0)]
-    for _ in range(1 + repeats):  # The first only finds how much memory to warm.
+    def run(warmed: int) -> Reading:
         with Child(CONTESTANTS[OURS], Trial) as child:
-            child.call("warm", 2 * readings[-1].memory)
-            readings.append(Reading(*child.call("run", name, count, stock)))
-    return Reading(*map(statistics.median_low, zip(*readings[2:], strict=True)))
+            child.call("warm", warmed)
+            return Reading(*child.call("run", name, count, stock))
+
+    needed = run(warmed=0).memory
+    readings = [run(warmed=2 * needed) for _ in range(repeats)]
+    return Reading(*map(statistics.median_low, zip(*readings, strict=True)))
 
 
 @click.command(cls=Script, help=__doc__)
