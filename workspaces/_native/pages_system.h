@@ -1,6 +1,6 @@
 /* What the backings need of the system, beyond mapping. pages_linux.c and pages_posix.c each supply
- * it, and the functions of pages.h that pages.c lacks. Defining WORKSPACES_POSIX picks the latter on Linux.
- */
+ * it, and the functions of pages.h that pages.c lacks. Defining WORKSPACES_POSIX picks the latter
+ * on Linux. */
 #ifndef WORKSPACES_PAGES_SYSTEM_H
 #define WORKSPACES_PAGES_SYSTEM_H
 
